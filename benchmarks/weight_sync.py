@@ -27,7 +27,7 @@ from forge.data.rewards import MathReward
 from forge.models.loading import load_skeleton, named_weights
 from forge.rl.advantages import standardized
 from forge.types import Episode
-from forge.util.config import resolve_model
+from forge.util.hub import resolve_model
 from forge.weights.buckets import checksum
 from forge.weights.fetcher import Fetcher
 from forge.weights.publisher import Publisher

@@ -5,7 +5,7 @@ import json
 import typing
 
 from forge.controller.options import Options
-from forge.data.datasets import DatasetConfig
+from forge.data.config import DatasetConfig
 from forge.recipes.config import RunConfig
 from forge.types import LauncherConfig
 from forge.util.schema import section_of

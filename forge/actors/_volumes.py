@@ -14,8 +14,8 @@ from forge.errors import ForgeError
 from forge.runtime.cluster import current_runtime, driver_address
 from forge.runtime.mesh import Blueprint, Mesh
 from forge.runtime.network import own_address
-from forge.runtime.wire import dumps
 from forge.util.logging import get_logger
+from forge.util.pickling import dumps
 from forge.util.tasks import to_the_end
 from forge.weights.catalog import Catalog
 from forge.weights.store.address import StoreAddress, serving

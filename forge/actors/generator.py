@@ -24,7 +24,7 @@ from forge.generation.vllm.engine import VllmEngine
 from forge.models.loading import load_skeleton, named_weights
 from forge.observability.memory import log_memory
 from forge.types import Completion, Prompt
-from forge.util.config import resolve_model
+from forge.util.hub import resolve_model
 from forge.util.logging import get_logger
 from forge.util.schema import parse
 from forge.util.tasks import to_the_end

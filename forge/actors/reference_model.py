@@ -12,7 +12,7 @@ from forge.training.batching import length
 from forge.training.config import ModelConfig
 from forge.training.forward import ForwardEngine
 from forge.types import Episode
-from forge.util.config import resolve_model
+from forge.util.hub import resolve_model
 from forge.util.schema import parse
 
 __all__ = ["ReferenceModel"]

@@ -16,7 +16,7 @@ from forge.training.config import TrainerConfig
 from forge.training.engine import TrainingEngine
 from forge.training.export import export_model
 from forge.types import Episode
-from forge.util.config import resolve_model
+from forge.util.hub import resolve_model
 from forge.util.schema import parse
 from forge.weights.publisher import Publisher
 

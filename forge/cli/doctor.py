@@ -7,7 +7,7 @@ import shutil
 from importlib import metadata
 from importlib.util import find_spec
 
-from forge.util.imports import install_command
+from forge.util.extras import install_command
 
 # A module, what it is for, and the command that brings it.
 _OPTIONAL = [

@@ -76,7 +76,7 @@ def _whole_model(model: str, scratch: str) -> str:
     if not Path(model, "adapter_config.json").exists():
         return model
     from forge.models.loading import load_tokenizer
-    from forge.util.imports import import_extra
+    from forge.util.extras import import_extra
 
     adapted = import_extra("peft", "lora").AutoPeftModelForCausalLM.from_pretrained(model, dtype="float32")
     adapted.merge_and_unload().save_pretrained(scratch)

@@ -14,8 +14,8 @@ from forge.errors import ConfigError
 from forge.runtime import DistGlobalInfo, DistRankInfo
 from forge.runtime.loop import submit
 from forge.runtime.ranks import Place
-from forge.runtime.wire import dumps
 from forge.runtime.worker import call_id
+from forge.util.pickling import dumps
 from forge.util.schema import parse, plain, suggest
 
 

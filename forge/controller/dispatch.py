@@ -8,7 +8,7 @@ from typing import Any
 
 from forge.controller.endpoints import Endpoint
 from forge.errors import ConfigError
-from forge.runtime.wire import dumps
+from forge.util.pickling import dumps
 
 
 def scatter(

@@ -14,8 +14,8 @@ from forge.controller.service.router import Session
 from forge.controller.service.service import Service
 from forge.errors import ConfigError
 from forge.runtime.loop import send_off, submit
-from forge.runtime.wire import dumps
 from forge.util.logging import get_logger
+from forge.util.pickling import dumps
 from forge.util.schema import suggest
 
 logger = get_logger(__name__)

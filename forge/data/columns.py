@@ -23,6 +23,7 @@ ANSWER_FIELDS = (
 )
 
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
 
 
 def normalize(name: str) -> str:
@@ -49,11 +50,11 @@ def header_score(names: Iterable[str], prompt_field: str | None, answer_field: s
     found = set(map(normalize, names))
     prompts, answers = [prompt_field] if prompt_field else PROMPT_FIELDS, [answer_field or "", *ANSWER_FIELDS]
     has_prompt, has_answer = (not found.isdisjoint(map(normalize, group)) for group in (prompts, answers))
-    return has_prompt * (1 + has_answer)
+    return 1 + has_answer if has_prompt else 0
 
 
 @dataclass(frozen=True)
-class Layout:
+class Fields:
     """Which columns hold what."""
 
     prompt: str
@@ -62,7 +63,7 @@ class Layout:
     """Alpaca's `input`, which continues its `instruction`."""
 
     @classmethod
-    def of(cls, record: dict[str, Any], prompt_field: str | None, answer_field: str | None) -> "Layout":
+    def of(cls, record: dict[str, Any], prompt_field: str | None, answer_field: str | None) -> "Fields":
         found = f"The columns are: {shorten(list(record), 400)[1:-1] or 'none'}."
         prompt = _first_present(record, [prompt_field] if prompt_field else PROMPT_FIELDS)
         if prompt is None and prompt_field:
@@ -72,9 +73,8 @@ class Layout:
                 f"no column looks like the prompt. {found} Call one 'prompt', or set prompt_field."
             )
         choices = ANSWER_FIELDS if answer_field is None else [answer_field] if answer_field else []
-        answer = _first_present(
-            {name: record[name] for name in record if name != prompt or answer_field}, choices
-        )
+        others = {name: record[name] for name in record if name != prompt or answer_field}
+        answer = _first_present(others, choices)
         if answer is None and answer_field:
             raise DataError(f"answer_field is '{answer_field}', but there is no such column. {found}")
         is_alpaca = prompt_field is None and normalize(prompt) == "instruction"
@@ -126,11 +126,7 @@ def _is_empty(value: Any) -> bool:
 def _as_prompt(value: Any, field: str) -> str | list[Message]:
     if _is_empty(value) or value == []:
         raise DataError(f"'{field}' is empty or missing. Fill it in or remove the row.")
-    if (
-        isinstance(value, str)
-        and value[0] == "["
-        and re.match(r"""\[\s*\{\s*["'](role|content|from)["']""", value)
-    ):
+    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
         value = _parse_cell(value, field)
     if isinstance(value, list):
         return [_as_message(message, field) for message in value]

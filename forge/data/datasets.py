@@ -1,6 +1,5 @@
 """A dataset: prompts with their targets, checked once at the start and kept compactly."""
 
-import codecs
 import functools
 import json
 import pickle
@@ -8,59 +7,23 @@ import re
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, overload
 
 import xxhash
-from pydantic import Field, field_validator
 
 from forge.data import readers
-from forge.data.columns import Layout, header_score
+from forge.data.columns import Fields
+from forge.data.config import DatasetConfig
 from forge.errors import DataError
 from forge.types import Message
 from forge.util.logging import get_logger
-from forge.util.schema import Settings
 
 __all__ = ["Row"]
 
 logger = get_logger(__name__)
 
-_JSON, _TABLE, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab", ".txt"), (".parquet",)
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _canonical = json.JSONEncoder(sort_keys=True, default=str).encode
-
-
-class DatasetConfig(Settings):
-    path: str
-    """A JSONL, JSON, CSV, TSV or Parquet file, a Hub dataset's id, or a folder that `datasets` can load."""
-    prompt_field: str | None = None
-    """The column with the prompt, as text or chat messages. Common names are recognised."""
-    answer_field: str | None = None
-    """The column that rewards get as `target`; `a.b` reaches inside one. Common names are recognised, and an
-    empty string means that there is none."""
-    config: str | None = None
-    """A Hub dataset's configuration, such as `main`."""
-    split: str | None = None
-    """A Hub dataset's split. The default is `train`, or the only one."""
-    encoding: str | None = None
-    """A text file's encoding, when detection gets it wrong."""
-    system_prompt: str | None = None
-    """Put before each prompt that has no system message of its own."""
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Extra variables for the chat template, such as `enable_thinking`."""
-
-    @field_validator("path", mode="before")
-    @classmethod
-    def _path_as_text(cls, path: Any) -> Any:
-        return str(path) if isinstance(path, Path) else path
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, encoding: str | None) -> str | None:
-        try:
-            return encoding and codecs.lookup(encoding).name
-        except LookupError:
-            raise ValueError(f"'{encoding}' is not an encoding. Try utf-8, utf-16 or cp1252.") from None
 
 
 @dataclass(frozen=True)
@@ -84,7 +47,7 @@ class Dataset(Sequence[Row]):
     def __init__(self, store: "_Store", indexes: Sequence[int]) -> None:
         self._store, self._indexes = store, indexes
         self.columns = list(store.columns)
-        self.prompt_field, self.answer_field = store.layout.prompt, store.layout.answer
+        self.prompt_field, self.answer_field = store.fields.prompt, store.fields.answer
 
     def __len__(self) -> int:
         return len(self._indexes)
@@ -124,14 +87,14 @@ class Dataset(Sequence[Row]):
 class _Store:
     """Every record of one source, end to end in one buffer."""
 
-    layout: Layout
+    fields: Fields
 
     def __init__(self, config: DatasetConfig) -> None:
         self.name = config.path
         self.columns: dict[str, None] = {}
         self.prompt_hashes, self.row_hashes = array("Q"), array("Q")
         self._data, self._offsets, self._lines = bytearray(), array("Q", [0]), array("Q")
-        for line, record in _records(config):
+        for line, record in readers.read_records(config):
             try:
                 if not record.keys() <= self.columns.keys() or not self._lines:
                     self._add_columns(record, config)
@@ -143,17 +106,15 @@ class _Store:
 
     def row(self, index: int) -> Row:
         record = pickle.loads(self._data[self._offsets[index] : self._offsets[index + 1]])
-        return Row(index, *self.layout.read(record), record, f"{self.name}:{self._lines[index]}")
+        return Row(index, *self.fields.read(record), record, f"{self.name}:{self._lines[index]}")
 
     def _add_columns(self, record: readers.Record, config: DatasetConfig) -> None:
-        """The first row decides the layout, so an answer that turns up later would be ignored."""
+        """The first row decides the fields, so an answer that turns up later would be ignored."""
         if not self._lines:
-            self.layout = Layout.of(record, config.prompt_field, config.answer_field)
-        elif self.layout.answer is None:
-            answer = Layout.of(
-                {self.layout.prompt: "", **record}, self.layout.prompt, config.answer_field
-            ).answer
-            if answer:
+            self.fields = Fields.of(record, config.prompt_field, config.answer_field)
+        elif self.fields.answer is None:
+            prompt = self.fields.prompt
+            if answer := Fields.of({prompt: "", **record}, prompt, config.answer_field).answer:
                 raise DataError(
                     f"this row has '{answer}', but the first has none. Give every row one, "
                     "or set answer_field to ''."
@@ -161,7 +122,7 @@ class _Store:
         self.columns |= dict.fromkeys(record)
 
     def _add(self, line: int, record: readers.Record) -> None:
-        prompt, target = self.layout.read(record)
+        prompt, target = self.fields.read(record)
         packed = pickle.dumps(record)
         if len(packed) > readers.MAX_ROW_BYTES:
             raise DataError(f"the row is over the limit of {readers.MAX_ROW_BYTES >> 20} MiB.")
@@ -172,7 +133,7 @@ class _Store:
         self._data += packed
         self._offsets.append(len(self._data))
         self._lines.append(line)
-        others = sorted(record.keys() - {self.layout.prompt, self.layout.answer})
+        others = sorted(record.keys() - {self.fields.prompt, self.fields.answer})
         self.prompt_hashes.append(_hash(prompt))
         self.row_hashes.append(_hash(target, *(record[name] for name in others), seed=self.prompt_hashes[-1]))
 
@@ -197,31 +158,3 @@ def _hash(*values: Any, seed: int = 0) -> int:
         return xxhash.xxh3_64_intdigest(text.encode(), seed)
     except UnicodeEncodeError as error:  # no tokenizer would take it either
         raise DataError(f"{text[error.start]!a} is half of a character. Remove it.") from None
-
-
-def _records(config: DatasetConfig) -> readers.Records:
-    path = Path(config.path).expanduser()
-    suffix = path.suffix.lower()
-    if path.is_dir():
-        return readers.read_with_datasets(str(path), config.config, config.split)
-    if not path.exists():
-        hub_id = re.fullmatch(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)", config.path)
-        if not hub_id or suffix in _JSON + _TABLE + _PARQUET or path.parent.is_dir():
-            raise DataError(
-                f"There is no file {path.absolute()}. Paths are relative to the working directory."
-            )
-        return readers.read_with_datasets(hub_id[1], config.config, config.split)
-    if config.config or config.split:
-        raise DataError(f"{path} is a single file, so it has no config or split. Remove those keys.")
-    if path.stat().st_size > readers.MAX_DATASET_BYTES:
-        raise DataError(
-            f"{path} is over the limit of {readers.MAX_DATASET_BYTES >> 30} GiB. Use a part of it."
-        )
-    if suffix in _PARQUET:
-        return readers.read_parquet(path)
-    text = readers.read_text(path, config.encoding)
-    if suffix in _JSON or re.match(r'[\s\[]*\{\s*"', text):
-        return readers.read_json(text, path)
-    return readers.read_table(
-        text, path, lambda row: header_score(row, config.prompt_field, config.answer_field)
-    )

@@ -47,7 +47,9 @@ class Renderer:
             [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         )
         if not self._has_template:
-            return "\n\n".join(message["content"] for message in messages) + "\n\n" * _is_dialogue(messages)
+            text = "\n\n".join(message["content"] for message in messages)
+            is_dialogue = any(message["role"] == "assistant" for message in messages)
+            return text + "\n\n" if is_dialogue else text
         arguments = {"add_generation_prompt": True, **self.chat_template_kwargs, "tokenize": False}
         try:
             tools = self.tools if self._knows_tools else None
@@ -85,17 +87,13 @@ class Renderer:
         """Add the system prompt, and spell tools out for a template that knows nothing of them."""
         has_system = messages[0]["role"] == "system"
         system = messages[0]["content"] if has_system else self.system_prompt
-        turns = messages[has_system:]
+        turns = messages[1:] if has_system else messages
         if self.tools and not self._knows_tools:
             instructions = _TOOL_INSTRUCTIONS.format(schemas="\n".join(map(json.dumps, self.tools)))
             system = f"{system}\n\n{instructions}" if system else instructions
         if not self._knows_tools:
             turns = _tools_as_user(turns)
         return [{"role": "system", "content": system}, *turns] if system else turns
-
-
-def _is_dialogue(messages: list[Message]) -> bool:
-    return any(message["role"] == "assistant" for message in messages)
 
 
 def _tools_as_user(messages: list[Message]) -> list[Message]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field, field_validator
 
 from forge.errors import ConfigError
-from forge.util.imports import install_command
+from forge.util.extras import install_command
 from forge.util.schema import Settings, parse, suggest
 
 # These tune vLLM and don't change what is sampled, so one config can serve both engines.

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import yaml
 
 from forge.errors import ConfigError
-from forge.util.imports import import_extra
+from forge.util.extras import import_extra
 from forge.util.schema import suggest
 
 

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from pydantic import Field, field_validator, model_validator
 
 from forge.controller.options import Options
-from forge.data.datasets import DatasetConfig
+from forge.data.config import DatasetConfig
 from forge.data.environments.config import EnvironmentConfig
 from forge.data.rewards.config import RewardConfig
 from forge.generation.config import GeneratorConfig

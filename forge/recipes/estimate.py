@@ -4,7 +4,7 @@ import torch
 
 from forge.models.loading import compute_dtype, is_tuned, load_skeleton
 from forge.recipes.config import RunConfig
-from forge.util.config import resolve_model
+from forge.util.hub import resolve_model
 
 _LIBRARIES = 0.5e9
 

@@ -15,7 +15,7 @@ from forge.observability.records import read_metrics
 from forge.recipes.config import RUN_MARKER, RunConfig
 from forge.training import checkpoint_folder
 from forge.training.checkpoint_folder import Checkpoint
-from forge.util.config import resolve_model
+from forge.util.hub import resolve_model
 from forge.util.logging import get_logger
 
 logger = get_logger(__name__)

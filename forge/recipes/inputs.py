@@ -4,13 +4,15 @@ import random
 from dataclasses import dataclass
 
 from forge.controller.placement import check_placement
-from forge.data.datasets import Dataset, DatasetConfig, Row, load_rows
+from forge.data.config import DatasetConfig
+from forge.data.datasets import Dataset, Row, load_rows
 from forge.data.prompts import Renderer
 from forge.errors import DataError
 from forge.recipes.config import RunConfig
 from forge.rl.advantages import advantage_function
-from forge.util.config import resolve_model
-from forge.util.imports import import_object, require_extra, without_gc
+from forge.util.extras import require_extra
+from forge.util.hub import resolve_model
+from forge.util.imports import import_object, without_gc
 from forge.util.logging import get_logger
 
 logger = get_logger(__name__)

@@ -7,7 +7,8 @@ from typing import Any
 
 from forge.controller import ServiceHandle
 from forge.data.environments.config import EnvironmentConfig
-from forge.data.environments.play import Trajectory, play
+from forge.data.environments.play import play
+from forge.data.environments.trajectory import Trajectory
 from forge.data.rewards.pool import RewardPool, Score
 from forge.observability.stopwatch import Stopwatch
 from forge.recipes.config import RunConfig

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from pydantic import Field, field_validator
 
-from forge.util.schema import Settings, suggest
+from forge.util.imports import check_name
+from forge.util.schema import Settings
 
 
 class Defaults(NamedTuple):
@@ -45,18 +46,10 @@ class LossConfig(Settings):
     @field_validator("name")
     @classmethod
     def _known_loss(cls, name: str) -> str:
-        if ":" not in name and name not in DEFAULTS:
-            raise ValueError(
-                f"there is no loss '{name}'. {suggest(name, DEFAULTS)} Your own is file.py:name."
-            )
-        return name
+        return check_name(name, "loss", DEFAULTS)
 
     @field_validator("advantage")
     @classmethod
     def _known_advantage(cls, name: str | None) -> str | None:
         known = {defaults.advantage for defaults in DEFAULTS.values()}
-        if name is not None and ":" not in name and name not in known:
-            raise ValueError(
-                f"there is no advantage '{name}'. {suggest(name, known)} Your own is file.py:name."
-            )
-        return name
+        return None if name is None else check_name(name, "advantage", known)

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from forge.errors import ConfigError
 from forge.runtime.base import Runtime
 from forge.types import LauncherConfig
-from forge.util.imports import install_command
+from forge.util.extras import install_command
 from forge.util.logging import get_logger
 
 logger = get_logger(__name__)

@@ -15,8 +15,9 @@ from forge.runtime.cluster import driver_address, job_has_several_hosts, runtime
 from forge.runtime.lifeline import Lifelines
 from forge.runtime.loop import in_background
 from forge.runtime.ranks import Place
-from forge.runtime.wire import Reply, dumps, unwrap
+from forge.runtime.wire import Reply, unwrap
 from forge.util.logging import get_logger
+from forge.util.pickling import dumps
 
 logger = get_logger(__name__)
 

@@ -1,30 +1,15 @@
-"""How code, values and errors travel between processes."""
+"""How a call's value or error travels back to its caller."""
 
 import functools
-import io
-import marshal
 import pickle
-import re
-import sys
 import traceback
-from types import CodeType, FunctionType
 from typing import Any
 
-import cloudpickle
-
 from forge.errors import ForgeError, RemoteError
+from forge.util.pickling import dumps
 
 Reply = tuple[bool, bytes]
 """Whether the call succeeded, and its pickled value or error."""
-
-_TEST_FILE = re.compile(r"test_\w+|\w+_test|conftest")
-
-
-def dumps(value: Any) -> bytes:
-    """Pickle anything, with the code that another process couldn't import."""
-    buffer = io.BytesIO()
-    _Pickler(buffer).dump(value)
-    return buffer.getvalue()
 
 
 def failure(error: BaseException) -> Reply:
@@ -59,24 +44,3 @@ def _remote_error(builtin: type[BaseException]) -> type[RemoteError]:
         return RemoteError
     members = {"__module__": RemoteError.__module__, "__str__": Exception.__str__}
     return type("RemoteError", (RemoteError, builtin), members)
-
-
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need
-            return marshal.loads, (marshal.dumps(value),)
-        if isinstance(value, type | FunctionType):
-            _send_by_value_if_needed(value.__module__)
-        return super().reducer_override(value)
-
-
-@functools.cache
-def _send_by_value_if_needed(name: str) -> None:
-    """cloudpickle does so for `__main__` and notebooks. Add test files, and files loaded by path."""
-    module = sys.modules.get(name)
-    if module is None or module.__name__ != name or name == "__main__" or not hasattr(module, "__file__"):
-        return
-    package = name.partition(".")[0]
-    importable = any(finder.find_spec(package, None) for finder in sys.meta_path)
-    if not importable or _TEST_FILE.fullmatch(name.rpartition(".")[2]):
-        cloudpickle.register_pickle_by_value(module)

@@ -16,8 +16,9 @@ from forge.runtime import network
 from forge.runtime.base import visible_gpus
 from forge.runtime.guard import Address, start_guard
 from forge.runtime.ranks import Place
-from forge.runtime.wire import Reply, dumps, failure
+from forge.runtime.wire import Reply, failure
 from forge.util.imports import without_gc
+from forge.util.pickling import dumps
 
 call_id: contextvars.ContextVar[int] = contextvars.ContextVar("forge_call_id")
 

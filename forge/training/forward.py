@@ -11,8 +11,8 @@ from forge.training.config import ModelConfig
 from forge.training.parallel import Sharding
 from forge.training.scorer import Scorer
 from forge.types import Episode
-from forge.util.config import resolve_model
 from forge.util.cores import CoreShare
+from forge.util.hub import resolve_model
 
 _FILLER = Episode(prompt_ids=[0], token_ids=[0], logprobs=None, advantage=0.0)
 

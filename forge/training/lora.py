@@ -6,7 +6,7 @@ import torch
 
 from forge.errors import ConfigError
 from forge.training.config import LoraConfig
-from forge.util.imports import import_extra
+from forge.util.extras import import_extra
 
 
 class Adapters:

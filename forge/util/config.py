@@ -1,7 +1,6 @@
-"""Read a YAML config with its overrides, and find the models that it names."""
+"""Read a YAML config with its overrides."""
 
 import io
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -13,14 +12,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from forge.errors import ConfigError
+from forge.util.hub import HUB_PREFIX, resolve_model
 from forge.util.text import detect_encoding, shorten, unfenced
 
 __all__ = ["resolve_hf_hub_paths"]
-
-_HUB_PREFIX = "hf://"
-_HUB_TIMEOUT = 15.0
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
-_WEIGHT_FILES = ["model*.safetensors"]
 
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> DictConfig:
@@ -39,30 +34,12 @@ def resolve_hf_hub_paths(cfg: DictConfig) -> DictConfig:
             return {key: resolve(item) for key, item in value.items()}
         if isinstance(value, list):
             return [resolve(item) for item in value]
-        is_model = isinstance(value, str) and re.match(rf"{_HUB_PREFIX}(?!datasets/)", value)
+        is_model = isinstance(value, str) and re.match(rf"{HUB_PREFIX}(?!datasets/)", value)
         if is_model and "${" in value:
             value = OmegaConf.select(OmegaConf.merge(cfg, {"hub_id": value}), "hub_id")
         return resolve_model(value) if is_model else value
 
     return DictConfig(resolve(OmegaConf.to_container(cfg)))
-
-
-def resolve_model(name: str, weights: bool = True) -> str:
-    """The local folder of a model given as a folder, a Hub id or `hf://` id.
-
-    A complete copy in the cache is used without touching the network. With `weights=False`, only the config
-    and the tokenizer are needed.
-    """
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        if not (folder / "config.json").is_file():
-            raise ConfigError(f"The folder {folder} holds no model: it has no config.json.")
-        return str(folder.resolve())
-    repo = name.removeprefix(_HUB_PREFIX)
-    if folder.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo):
-        raise ConfigError(f"The model '{name}' is neither a folder nor a Hub id such as org/name.")
-    files = {"allow_patterns": _SMALL_FILES + _WEIGHT_FILES * weights, "ignore_patterns": ["*/*"]}
-    return _cached(repo, files, weights) or _download(repo, files, weights)
 
 
 def _read_yaml(path: Path) -> DictConfig:
@@ -120,60 +97,3 @@ def _apply(config: DictConfig, override: str) -> None:
         ) from None
     except (OmegaConfBaseException, ValueError, TypeError, IndexError) as error:
         raise ConfigError(f"Can't apply '{override}': {str(error).splitlines()[0]}.") from None
-
-
-def _cached(repo: str, files: dict[str, Any], weights: bool) -> str | None:
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        folder = snapshot_download(repo, local_files_only=True, **files)
-    except errors.IncompleteSnapshotError as error:
-        folder = error.snapshot_path  # other tools leave out files that don't matter here
-    except errors.LocalEntryNotFoundError:
-        return None
-    except errors.HFValidationError as error:
-        raise ConfigError(f"The model '{repo}' is neither a folder nor a Hub id. {error}") from None
-    has_tokenizer = any(Path(folder).glob("tokenizer*"))
-    complete = (Path(folder) / "config.json").is_file() and has_tokenizer
-    return folder if complete and (not weights or _has_weights(Path(folder))) else None
-
-
-def _has_weights(folder: Path) -> bool:
-    index = folder / "model.safetensors.index.json"
-    shards = (
-        json.loads(index.read_text())["weight_map"].values() if index.is_file() else ["model.safetensors"]
-    )
-    return all((folder / shard).is_file() for shard in set(shards))
-
-
-def _download(repo: str, files: dict[str, Any], weights: bool) -> str:
-    from huggingface_hub import errors, model_info, snapshot_download
-
-    try:
-        model_info(repo, timeout=_HUB_TIMEOUT)  # the download asks the same, but would wait for ever
-        folder = snapshot_download(repo, **files)
-    except errors.GatedRepoError:
-        raise ConfigError(
-            f"The model '{repo}' is gated. Accept its terms on the Hugging Face Hub, then run: hf auth login"
-        ) from None
-    except errors.RepositoryNotFoundError:
-        raise ConfigError(
-            f"The model '{repo}' is neither a folder here nor on the Hugging Face Hub. "
-            "Check the name; for a private model, run: hf auth login"
-        ) from None
-    except errors.OfflineModeIsEnabled:
-        raise ConfigError(
-            f"The model '{repo}' is neither a folder nor complete in the cache, and HF_HUB_OFFLINE is set. "
-            "Unset it to download the model."
-        ) from None
-    except Exception as error:  # the HTTP client's errors share no base with the disk's
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ConfigError(
-            f"The model '{repo}' is neither a folder nor complete in the cache, and the Hugging Face Hub "
-            f"didn't deliver it ({reason}). Check the name and the connection."
-        ) from None
-    if not (Path(folder) / "config.json").is_file() or (weights and not _has_weights(Path(folder))):
-        raise ConfigError(
-            f"'{repo}' has no config.json and safetensors weights. Convert it with transformers."
-        )
-    return folder

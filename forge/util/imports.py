@@ -1,25 +1,30 @@
-"""Import what users name in a config, and the optional packages."""
+"""Import what users name in a config."""
 
 import gc
 import hashlib
 import importlib
 import importlib.util
 import os
-import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pydantic.json_schema import SkipJsonSchema
+
 from forge.errors import ConfigError
 from forge.util.schema import suggest
 
+Importable = str | SkipJsonSchema[Callable[..., Any]]
+"""A setting that names the user's code. From Python it may be the function or class itself."""
 
-def import_object(spec: str) -> Any:
-    """Load `package.module:name` or `file.py:name`."""
+
+def import_object(spec: Importable) -> Any:
+    """Load `package.module:name` or `file.py:name`. Anything but text is already loaded."""
+    if not isinstance(spec, str):
+        return spec
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise ConfigError(f"'{spec}' should look like package.module:name or file.py:name.")
@@ -35,23 +40,20 @@ def import_object(spec: str) -> Any:
     return getattr(module, name)
 
 
-def require_extra(module: str, extra: str) -> None:
-    """Say which extra brings an optional package, if that is missing."""
-    if importlib.util.find_spec(module.partition(".")[0]) is None:
-        raise ConfigError(f"This needs {module}. Run: {install_command(extra)}")
+def import_path(spec: Importable) -> str:
+    """How a config file would name it."""
+    if isinstance(spec, str):
+        return spec
+    target: Any = getattr(spec, "func", spec)  # functools.partial
+    named = target if hasattr(target, "__name__") else type(target)
+    return f"{named.__module__}:{named.__name__}"
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
-    require_extra(module, extra)
-    return importlib.import_module(module)
-
-
-def install_command(extra: str) -> str:
-    """Names the extra's own packages, so that it works however Forge itself was installed."""
-    requirements = (line.partition(";") for line in metadata.requires("forge-rl") or ())
-    return shlex.join(
-        ["pip", "install", *(name for name, _, marker in requirements if f'"{extra}"' in marker)]
-    )
+def check_name(name: str, kind: str, built_in: Collection[str]) -> str:
+    """For validators of a setting that is either a built-in name or an import path."""
+    if ":" not in name and name not in built_in:
+        raise ValueError(f"there is no {kind} '{name}'. {suggest(name, built_in)} Your own is file.py:name.")
+    return name
 
 
 @contextmanager

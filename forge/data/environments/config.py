@@ -1,18 +1,14 @@
 """Which environment to play, and its limits."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 from pydantic import Field, field_serializer, model_validator
-from pydantic.json_schema import SkipJsonSchema
 
 from forge.data.environments.protocol import Environment
 from forge.data.environments.tools import ToolEnvironment
 from forge.errors import ConfigError
-from forge.util.imports import import_object
+from forge.util.imports import Importable, import_object, import_path
 from forge.util.schema import Settings
-
-Importable = str | SkipJsonSchema[Callable[..., Any]]
 
 
 class EnvironmentConfig(Settings):
@@ -32,16 +28,15 @@ class EnvironmentConfig(Settings):
     def create(self) -> Environment:
         """A fresh environment, for one episode."""
         if self.factory is None:
-            return ToolEnvironment([_load(tool) for tool in self.tools], self.timeout, self.max_result_length)
-        factory = _load(self.factory)
+            functions = [import_object(tool) for tool in self.tools]
+            return ToolEnvironment(functions, self.timeout, self.max_result_length)
+        factory, name = import_object(self.factory), import_path(self.factory)
         try:
             environment = factory(**self.args)
         except Exception as error:
-            raise ConfigError(f"Creating the environment {_name(self.factory)} failed: {error!r}") from error
+            raise ConfigError(f"Creating the environment {name} failed: {error!r}") from error
         if not all(callable(getattr(environment, method, None)) for method in ("reset", "step")):
-            raise ConfigError(
-                f"The environment {_name(self.factory)} needs the methods reset(row) and step(text)."
-            )
+            raise ConfigError(f"The environment {name} needs the methods reset(row) and step(text).")
         return environment
 
     @model_validator(mode="after")
@@ -52,12 +47,4 @@ class EnvironmentConfig(Settings):
 
     @field_serializer("factory", "tools", when_used="json-unless-none")
     def _as_text(self, value: Any) -> str | list[str]:
-        return [_name(item) for item in value] if isinstance(value, list) else _name(value)
-
-
-def _load(source: Any) -> Any:
-    return import_object(source) if isinstance(source, str) else source
-
-
-def _name(source: Any) -> str:
-    return source if isinstance(source, str) else f"{source.__module__}:{getattr(source, '__name__', source)}"
+        return [import_path(item) for item in value] if isinstance(value, list) else import_path(value)

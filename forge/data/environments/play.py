@@ -3,83 +3,21 @@
 import math
 import numbers
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from forge.data.datasets import Row
+from forge.data.environments.calling import call
 from forge.data.environments.config import EnvironmentConfig
-from forge.data.environments.protocol import Environment, Step, call
+from forge.data.environments.protocol import Environment, Step
 from forge.data.environments.tools import ToolEnvironment
+from forge.data.environments.trajectory import Trajectory
 from forge.data.prompts import Renderer
-from forge.data.rewards.calling import describe
-from forge.data.rewards.pool import Response
+from forge.data.rewards.outcome import describe
 from forge.types import Completion, Message
 from forge.util.text import shorten
 
 Generate = Callable[[list[int], int], Awaitable[Completion]]
 """Takes all the ids so far, and the turn's number from 0."""
-
-
-@dataclass
-class Trajectory:
-    """One sample, of one turn or several."""
-
-    prompt_ids: list[int] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)
-    """Everything after the prompt. It always ends with a token of the model's."""
-    logprobs: list[float] = field(default_factory=list)
-    """The sampler's; 0 for an observation's tokens."""
-    loss_mask: list[bool] = field(default_factory=list)
-    """True for the model's own tokens."""
-    text: str = ""
-    """The model's last turn."""
-    messages: list[Message] = field(default_factory=list)
-    """The turns after the prompt."""
-    stop_reason: str = "stop"
-    """`stop`, `length` (a turn was cut off), `context` (no room for another turn), `max_turns` or `error`."""
-    versions: list[int | None] = field(default_factory=list)
-    reward: float | None = None
-    """The sum of what the environment gave, if it gave anything."""
-    counts: dict[str, int] = field(default_factory=dict)
-    error: str | None = None
-    """Why the environment failed. Such a sample must not be trained on."""
-
-    @classmethod
-    def of(cls, completion: Completion) -> "Trajectory":
-        trajectory = cls(list(completion.prompt_ids))
-        trajectory._add_turn(completion)
-        return trajectory
-
-    @property
-    def truncated(self) -> bool:
-        return self.stop_reason in ("length", "context")
-
-    def response(self, prompt_text: str = "") -> Response:
-        """What `RewardPool.score` takes. It carries the environment's reward and failure along."""
-        own = [token for token, chosen in zip(self.token_ids, self.loss_mask, strict=True) if chosen]
-        return Response(self.text, own, prompt_text, self.truncated, self.messages, self.reward, self.error)
-
-    def _add_turn(self, completion: Completion) -> None:
-        self.token_ids += completion.token_ids
-        self.logprobs += completion.logprobs
-        self.loss_mask += [True] * len(completion.token_ids)
-        self.text, self.stop_reason = completion.text, completion.stop_reason
-        self.messages.append({"role": "assistant", "content": completion.text})
-        for version in completion.versions or [completion.generator_version]:
-            if self.versions[-1:] != [version]:
-                self.versions.append(version)
-
-    def _add_observation(self, messages: list[Message], ids: list[int]) -> None:
-        self.token_ids += ids
-        self.logprobs += [0.0] * len(ids)
-        self.loss_mask += [False] * len(ids)
-        self.messages += messages
-
-    def _add_step(self, step: Step) -> None:
-        if step.reward is not None:
-            self.reward = (self.reward or 0.0) + float(step.reward)
-        for name, count in {"turns": 1, **step.counts}.items():
-            self.counts[name] = self.counts.get(name, 0) + count
 
 
 class _EnvironmentFailedError(Exception):
@@ -130,9 +68,9 @@ async def _take_turns(
         ids = trajectory.prompt_ids + trajectory.token_ids
         history = opening + trajectory.messages
         completion = await generate(ids, turn)
-        trajectory._add_turn(completion)
+        trajectory.add_turn(completion)
         step = _checked(await _guarded(environment.step, completion.text, timeout=timeout))
-        trajectory._add_step(step)
+        trajectory.add_step(step)
         if step.observation is None or completion.stop_reason == "length":
             return
         if turn + 1 == config.max_turns:
@@ -143,7 +81,7 @@ async def _take_turns(
         if context_limit and len(ids) + len(completion.token_ids) + len(between) >= context_limit:
             trajectory.stop_reason = "context"
             return
-        trajectory._add_observation(observation, between)
+        trajectory.add_observation(observation, between)
 
 
 async def _guarded(method: Callable[..., Any], *args: Any, timeout: float | None) -> Any:

@@ -11,7 +11,8 @@ from typing import Any
 from pydantic import ValidationError, create_model
 
 from forge.data.datasets import Row
-from forge.data.environments.protocol import Observation, Step, call
+from forge.data.environments.calling import call
+from forge.data.environments.protocol import Observation, Step
 from forge.errors import ConfigError
 from forge.util.schema import Settings
 

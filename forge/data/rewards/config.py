@@ -1,12 +1,11 @@
 """One reward's settings."""
 
-from collections.abc import Callable
 from typing import Any
 
 from pydantic import Field, field_serializer, field_validator, model_validator
-from pydantic.json_schema import SkipJsonSchema
 
-from forge.util.schema import Settings, suggest
+from forge.util.imports import Importable, check_name, import_path
+from forge.util.schema import Settings
 
 BUILT_IN = {
     "math": "forge.data.rewards.math:MathReward",
@@ -18,7 +17,7 @@ BUILT_IN = {
 
 
 class RewardConfig(Settings):
-    fn: str | SkipJsonSchema[Callable[..., Any]]
+    fn: Importable
     """`math`, `exact`, `regex`, `thinking`, `length`, `package.module:name` or `file.py:name`."""
     weight: float = 1.0
     """A sample's reward is the weighted sum of all of them."""
@@ -31,7 +30,7 @@ class RewardConfig(Settings):
 
     @property
     def label(self) -> str:
-        return self.name or _describe(self.fn).rpartition(":")[2].strip("<>")
+        return self.name or import_path(self.fn).rpartition(":")[2].strip("<>")
 
     @model_validator(mode="before")
     @classmethod
@@ -42,20 +41,8 @@ class RewardConfig(Settings):
     @field_validator("fn", mode="before")
     @classmethod
     def _known(cls, fn: Any) -> Any:
-        if not callable(fn) and not (isinstance(fn, str) and (":" in fn or fn in BUILT_IN)):
-            raise ValueError(
-                f"there is no reward '{fn}'. {suggest(str(fn), BUILT_IN)} Your own is file.py:name."
-            )
-        return fn
+        return fn if callable(fn) else check_name(str(fn), "reward", BUILT_IN)
 
     @field_serializer("fn", when_used="json")
     def _as_text(self, fn: Any) -> str:
-        return _describe(fn)
-
-
-def _describe(fn: Any) -> str:
-    if isinstance(fn, str):
-        return fn
-    fn = getattr(fn, "func", fn)  # functools.partial
-    named = fn if hasattr(fn, "__name__") else type(fn)
-    return f"{named.__module__}:{named.__name__}"
+        return import_path(fn)

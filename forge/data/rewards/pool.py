@@ -1,30 +1,25 @@
 """Score groups of responses in worker processes, so that no reward can hang or crash the run."""
 
 import asyncio
-import collections
-import importlib.machinery
 import math
 import os
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 from forge.data.columns import normalize
 from forge.data.datasets import Row
-from forge.data.rewards.calling import RETURNED_NONE, Outcome, Sample
+from forge.data.rewards.calling import Traits
 from forge.data.rewards.config import BUILT_IN, RewardConfig
+from forge.data.rewards.failures import FailureWatch
+from forge.data.rewards.outcome import RETURNED_NONE, TIMED_OUT, Outcome
+from forge.data.rewards.signature import Facts
 from forge.data.rewards.worker import RewardWorker, WorkerLostError
 from forge.errors import ConfigError, RewardError
 from forge.types import Message
-from forge.util.logging import get_logger
+from forge.util.pickling import dumps
 from forge.util.text import printable
 
-logger = get_logger(__name__)
-
-_HOPELESS_GROUPS = 5  # in a row, with every sample failing
-_WINDOW_GROUPS = 50  # over which no more than half of the samples may fail
-_MAX_WARNINGS = 5
 _MAX_WORKERS = 8
 _RESERVED_NAMES = ("mean", "failed", "environment")
 
@@ -69,10 +64,9 @@ class RewardPool:
         workers = workers or (1 if built_in else min(os.cpu_count() or 1, _MAX_WORKERS))
         self._workers = [RewardWorker(specs) for _ in range(workers)]
         self._idle: asyncio.LifoQueue[RewardWorker] = asyncio.LifoQueue()
-        self._traits: list[dict[str, Any]] = []
+        self._traits: list[Traits] = []
         self._open = False
-        self._failed_shares: collections.deque[float] = collections.deque(maxlen=_WINDOW_GROUPS)
-        self._warned: set[str] = set()
+        self._failures = FailureWatch()
 
     async def __aenter__(self) -> Self:
         if self._configs:
@@ -91,7 +85,7 @@ class RewardPool:
         """Raise ConfigError if a reward has a parameter that none of a dataset's columns supplies."""
         columns = list(columns)
         for name, traits in zip(self.names, self._traits, strict=True):
-            for parameter in traits["columns"]:
+            for parameter in traits.needed_columns:
                 if normalize(parameter) not in map(normalize, columns):
                     raise ConfigError(
                         f"The reward '{name}' takes '{parameter}', but the dataset has no such column "
@@ -103,40 +97,40 @@ class RewardPool:
         self._require_open()
         if not responses:
             return []
-        samples = [_sample(row, response) for response in responses]
+        samples = [_facts(row, response) for response in responses]
         results = await asyncio.gather(*(self._run(index, samples) for index in range(len(self._configs))))
         # In TRL, None means "this reward is for other rows". Leaving it out of a whole group biases nothing.
         applying = {
             index: outcomes
             for index, outcomes in enumerate(results)
-            if not self._traits[index]["batched"] or any(o.get("error") != RETURNED_NONE for o in outcomes)
+            if not self._traits[index].batched or any(o.error != RETURNED_NONE for o in outcomes)
         } or dict(enumerate(results))
         scores = [
             self._combine(response, {index: outcomes[place] for index, outcomes in applying.items()})
             for place, response in enumerate(responses)
         ]
-        self._watch(row, scores)
+        self._failures.observe(row.source, [score.error for score in scores])
         return scores
 
-    async def _run(self, index: int, samples: list[Sample]) -> list[Outcome]:
+    async def _run(self, index: int, samples: list[Facts]) -> list[Outcome]:
         """A group goes to a worker whole if the reward gains from that. If it fails whole, the samples are
         tried one by one, so that one bad response doesn't cost the others."""
         traits = self._traits[index]
-        if len(samples) > 1 and (traits["batched"] or traits["async"]):
+        if len(samples) > 1 and (traits.batched or traits.is_async):
             outcomes = await self._submit(index, samples)
-            if not all(o.get("lost") or (traits["batched"] and o.get("raised")) for o in outcomes):
+            if not all(o.lost or (traits.batched and o.raised) for o in outcomes):
                 return outcomes
         return [outcome for (outcome,) in await asyncio.gather(*(self._submit(index, [s]) for s in samples))]
 
-    async def _submit(self, index: int, samples: list[Sample]) -> list[Outcome]:
+    async def _submit(self, index: int, samples: list[Facts]) -> list[Outcome]:
         # An async reward is cancelled at its limit by the worker, which needs a moment to say so.
-        seconds = self._configs[index].timeout + self._traits[index]["async"]
+        seconds = self._configs[index].timeout + (1 if self._traits[index].is_async else 0)
         worker = await self._idle.get()  # each call ahead of this one has a deadline
         try:
             self._require_open()
             return await worker.run(index, samples, seconds)
         except WorkerLostError as error:
-            return [{"error": str(error), "lost": True}] * len(samples)
+            return [Outcome(error=str(error), lost=True)] * len(samples)
         finally:
             self._idle.put_nowait(worker)
 
@@ -150,45 +144,23 @@ class RewardPool:
         errors = [f"environment: {response.error}"] if response.error else []
         for index, outcome in outcomes.items():
             name, config = self.names[index], self._configs[index]
-            if error := outcome.get("error"):
-                limit = f" after {config.timeout:g} s (its `timeout`)" if error == "timed out" else ""
+            if error := outcome.error:
+                limit = f" after {config.timeout:g} s (its `timeout`)" if error == TIMED_OUT else ""
                 errors.append(f"{name}: {error}{limit}")
                 continue
-            total += config.weight * outcome["score"]
-            parts |= {name: outcome["score"]} | {f"{name}/{key}": v for key, v in outcome["extras"].items()}
+            total += config.weight * outcome.score
+            parts |= {name: outcome.score} | {f"{name}/{key}": v for key, v in outcome.extras.items()}
         if not math.isfinite(total):
             errors.append(f"the rewards add up to {total}")
         return Score(None if errors else total, parts, "; ".join(errors) or None)
 
-    def _watch(self, row: Row, scores: list[Score]) -> None:
-        errors = [printable(score.error) for score in scores if score.error]
-        self._failed_shares.append(len(errors) / len(scores))
-        if not errors:
-            return
-        shares = list(self._failed_shares)
-        if sum(shares[-_HOPELESS_GROUPS:]) == _HOPELESS_GROUPS:
-            extent = f"every sample of the last {_HOPELESS_GROUPS} prompts"
-        elif len(shares) == _WINDOW_GROUPS and sum(shares) > _WINDOW_GROUPS / 2:
-            extent = f"most samples of the last {_WINDOW_GROUPS} prompts"
-        else:
-            kind = ":".join(errors[0].split(":")[:2])
-            if kind not in self._warned and len(self._warned) < _MAX_WARNINGS:
-                self._warned.add(kind)
-                logger.warning(f"A sample of {row.source} has no reward and is left out. {errors[0]}")
-            return
-        raise RewardError(
-            f"Rewards failed for {extent}. The latest, on {row.source}: {errors[-1]}\n"
-            "A reward should return a number for any response: a low one for a bad response."
-        )
 
-
-def _sample(row: Row, response: Response) -> Sample:
+def _facts(row: Row, response: Response) -> Facts:
     prompt = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
     replies = response.messages or [{"role": "assistant", "content": response.text}]
+    question = next((message for message in reversed(prompt) if message["role"] == "user"), prompt[-1])
     return {
-        "prompt": next(
-            (m["content"] for m in reversed(prompt) if m["role"] == "user"), prompt[-1]["content"]
-        ),
+        "prompt": question["content"],
         "response": response.text,
         "target": row.target,
         "prompt_text": response.prompt_text,
@@ -214,18 +186,11 @@ def _unique_names(configs: list[RewardConfig]) -> list[str]:
 
 
 def _source(config: RewardConfig) -> str | bytes:
-    """An import path, or a pickle of the callable that holds its code if a worker couldn't import that."""
+    """An import path, or the pickled callable."""
     if isinstance(config.fn, str):
         return BUILT_IN.get(config.fn, config.fn)
-    import cloudpickle
-
-    module = sys.modules.get(getattr(config.fn, "__module__", ""))
-    package = module.__name__.partition(".")[0] if module else "forge"
-    by_value = package not in ("forge", "__main__") and not importlib.machinery.PathFinder.find_spec(package)
     try:
-        if by_value:
-            cloudpickle.register_pickle_by_value(module)
-        return cloudpickle.dumps(config.fn)
+        return dumps(config.fn)
     except Exception as error:
         raise ConfigError(
             f"The reward '{config.label}' can't be sent to a worker process ({error}). "

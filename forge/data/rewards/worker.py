@@ -16,7 +16,9 @@ import sys
 import threading
 from typing import Any
 
-from forge.data.rewards.calling import Outcome, Reward, Sample, describe
+from forge.data.rewards.calling import Reward, Traits
+from forge.data.rewards.outcome import TIMED_OUT, Outcome, describe
+from forge.data.rewards.signature import Facts
 from forge.errors import ConfigError
 from forge.util.imports import import_object
 
@@ -40,8 +42,8 @@ class RewardWorker:
         self._process: subprocess.Popen[bytes] | None = None
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
-    async def start(self) -> list[dict[str, Any]]:
-        """Load the rewards, and return what each needs."""
+    async def start(self) -> list[Traits]:
+        """Load the rewards."""
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)]
@@ -59,14 +61,14 @@ class RewardWorker:
             if isinstance(error, WorkerLostError):
                 raise ConfigError(f"Loading the rewards failed: it {error}.") from None
             raise
-        return reply
+        return [Traits(*traits) for traits in reply]
 
-    async def run(self, reward: int, samples: list[Sample], seconds: float) -> list[Outcome]:
+    async def run(self, reward: int, samples: list[Facts], seconds: float) -> list[Outcome]:
         if self._process is not None and self._process.poll() is not None:
             self.stop()  # it died while idle, through no fault of these samples
         if self._process is None:
             await self.start()
-        return await self._ask((reward, samples), seconds)
+        return [Outcome(*outcome) for outcome in await self._ask((reward, samples), seconds)]
 
     def stop(self) -> int | None:
         """Kill it with everything that it started, and return its exit status."""
@@ -90,7 +92,7 @@ class RewardWorker:
                 return json.loads(await reader.readline())
         except TimeoutError:
             self.stop()
-            raise WorkerLostError("timed out") from None
+            raise WorkerLostError(TIMED_OUT) from None
         except (OSError, ValueError):
             status = self.stop() or 0
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
@@ -116,7 +118,7 @@ def serve(descriptor: int) -> None:
                 rewards = [_load(*spec) for spec in pickle.load(channel)]
             except ConfigError as error:
                 return reply(str(error))
-            reply([{"batched": r.batched, "async": r.is_async, "columns": r.needed_columns} for r in rewards])
+            reply([reward.traits for reward in rewards])
             while True:
                 index, samples = pickle.load(channel)
                 reply(rewards[index](samples, runner))
@@ -124,9 +126,8 @@ def serve(descriptor: int) -> None:
 
 def _load(name: str, source: str | bytes, args: dict[str, Any], timeout: float) -> Reward:
     try:
-        return Reward(
-            import_object(source) if isinstance(source, str) else pickle.loads(source), args, timeout
-        )
+        fn = import_object(source) if isinstance(source, str) else pickle.loads(source)
+        return Reward(fn, args, timeout)
     except (Exception, SystemExit) as error:
         cause = error if isinstance(error, ConfigError) else f"{describe(error)}. Check its `fn` and `args`."
         raise ConfigError(f"The reward '{name}' can't be loaded: {cause}") from None

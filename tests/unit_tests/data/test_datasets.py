@@ -10,7 +10,8 @@ import pyarrow.parquet
 import pytest
 
 from forge.data import readers
-from forge.data.datasets import DatasetConfig, load_rows
+from forge.data.config import DatasetConfig
+from forge.data.datasets import load_rows
 from forge.errors import DataError
 
 PAIRS = [

@@ -8,7 +8,8 @@ from tokenizers import AddedToken
 from forge.data.datasets import Row
 from forge.data.environments import Step
 from forge.data.environments.config import EnvironmentConfig
-from forge.data.environments.play import Trajectory, play
+from forge.data.environments.play import play
+from forge.data.environments.trajectory import Trajectory
 from forge.data.prompts import Renderer
 from forge.errors import ConfigError
 from forge.types import Completion

@@ -1,0 +1,42 @@
+"""A dataset's settings."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from forge.util.schema import Settings
+
+
+class DatasetConfig(Settings):
+    path: str
+    """A JSONL, JSON, CSV, TSV or Parquet file, a Hub dataset's id, or a folder that `datasets` can load."""
+    prompt_field: str | None = None
+    """The column with the prompt, as text or chat messages. Common names are recognised."""
+    answer_field: str | None = None
+    """The column that rewards get as `target`; `a.b` reaches inside one. Common names are recognised, and an
+    empty string means that there is none."""
+    config: str | None = None
+    """A Hub dataset's configuration, such as `main`."""
+    split: str | None = None
+    """A Hub dataset's split. The default is `train`, or the only one."""
+    encoding: str | None = None
+    """A text file's encoding, when detection gets it wrong."""
+    system_prompt: str | None = None
+    """Put before each prompt that has no system message of its own."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Extra variables for the chat template, such as `enable_thinking`."""
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _path_as_text(cls, path: Any) -> Any:
+        return str(path) if isinstance(path, Path) else path
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            return encoding and codecs.lookup(encoding).name
+        except LookupError:
+            raise ValueError(f"'{encoding}' is not an encoding. Try utf-8, utf-16 or cp1252.") from None

@@ -1,0 +1,47 @@
+"""Call an environment's or a tool's code, which may block or never return."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import ctypes
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+async def call(fn: Callable[..., Any], *args: Any, timeout: float | None) -> Any:
+    """Call a sync or async function without blocking the event loop. Raises TimeoutError at the limit."""
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            value = fn(*args) if inspect.iscoroutinefunction(fn) else await _in_thread(fn, *args)
+            return await value if inspect.isawaitable(value) else value
+    except TimeoutError:
+        if limit.expired():
+            raise TimeoutError(f"no result after {timeout:g} s") from None
+        raise
+
+
+async def _in_thread(fn: Callable[..., Any], *args: Any) -> Any:
+    """Unlike `asyncio.to_thread`, a call that never returns holds up neither other calls nor the exit."""
+    result: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def run() -> None:
+        with contextlib.suppress(concurrent.futures.InvalidStateError, SystemExit):
+            try:
+                result.set_result(fn(*args))
+            except (SystemExit, StopIteration) as error:  # neither can pass through a future
+                result.set_exception(RuntimeError(repr(error)))
+            except Exception as error:
+                result.set_exception(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    try:
+        return await asyncio.wrap_future(result)
+    except asyncio.CancelledError:
+        if thread.is_alive():  # ends a loop in Python code, which would slow the rest of the run
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
+            )
+        raise

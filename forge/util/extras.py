@@ -1,0 +1,27 @@
+"""The optional packages, and how to get one that is missing."""
+
+import importlib
+import importlib.util
+import shlex
+from importlib import metadata
+from types import ModuleType
+
+from forge.errors import ConfigError
+
+
+def require_extra(module: str, extra: str) -> None:
+    """Say which extra brings an optional package, if that is missing."""
+    if importlib.util.find_spec(module.partition(".")[0]) is None:
+        raise ConfigError(f"This needs {module}. Run: {install_command(extra)}")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    require_extra(module, extra)
+    return importlib.import_module(module)
+
+
+def install_command(extra: str) -> str:
+    """Names the extra's own packages, so that it works however Forge itself was installed."""
+    requirements = (line.partition(";") for line in metadata.requires("forge-rl") or ())
+    packages = [name for name, _, marker in requirements if f'"{extra}"' in marker]
+    return shlex.join(["pip", "install", *packages])
