@@ -8,6 +8,7 @@ deltas    the bytes that readers fetch over real steps of the quickstart
 """
 
 import asyncio
+import contextlib
 import itertools
 import statistics
 import sys
@@ -31,7 +32,7 @@ from forge.util.hub import resolve_model
 from forge.weights.buckets import checksum
 from forge.weights.fetcher import Fetcher
 from forge.weights.publisher import Publisher
-from forge.weights.store.address import local_store
+from forge.weights.store.address import hosted, serving
 from forge.weights.stream import BucketedWeightReceiver, BucketedWeightSender
 
 SIZE = 2 * PARAMETERS
@@ -140,7 +141,8 @@ async def size() -> None:
             {name: torch.ones(shape, dtype=torch.bfloat16) for name, shape in names} for _ in "st"
         )
         before = psutil.Process().memory_full_info().pss
-        async with local_store() as store:
+        async with contextlib.AsyncExitStack() as stack:
+            store = stack.enter_context(hosted(await stack.enter_async_context(serving(False, ""))))
             publisher, fetcher = Publisher(store=store), Fetcher(store)
 
             async def sync(ends: tuple = (publisher, fetcher, source, target)) -> None:

@@ -9,12 +9,12 @@ from pydantic_core import to_jsonable_python
 
 from forge.cli import COMMANDS, build_parser
 from forge.controller import ForgeActor
+from forge.controller.endpoints import Declaration
 from forge.controller.handles import ActorEndpoint, ServiceEndpoint
 from forge.recipes.config import RunConfig
 from forge.util.schema import section_of
 
 ROOT = Path(__file__).parents[1]
-INTERNAL_HOOKS = {"deployment", "tensor_parallel_size"}
 ADVERBS = {"actor.<endpoint>": ActorEndpoint, "service.<endpoint>": ServiceEndpoint}
 
 
@@ -33,7 +33,7 @@ def members(cls):
             found |= vars(base)
     for name, member in found.items():
         member = getattr(member, "__func__", member)
-        is_public = (name == "__call__" or not name.startswith("_")) and name not in INTERNAL_HOOKS
+        is_public = name == "__call__" or not name.startswith("_")
         is_public &= cls is ForgeActor or name not in vars(ForgeActor) or not issubclass(cls, ForgeActor)
         if is_public and (inspect.isfunction(member) or isinstance(member, property)):
             yield name, member
@@ -91,6 +91,7 @@ def surface():
                 yield f"{module.__name__}.{name}.{member_name}{signature(member)}"
     for owner, adverbs in ADVERBS.items():
         yield from (f"{owner}.{name}{signature(member)}" for name, member in members(adverbs))
+    yield from (f"@endpoint({option}=...)" for option in Declaration.__annotations__)
     for key, field in config_keys():
         has_default = (
             field and not field.is_required() and not section_of(field.annotation) and key != "provisioner"

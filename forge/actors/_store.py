@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib.util
-import weakref
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -22,7 +21,7 @@ repair_torchstore()  # users call `torchstore.initialize` themselves, before any
 
 
 class _SharedStore:
-    """Opened by its first user and closed by its last."""
+    """Opened by its first user and closed by its last, on the control loop."""
 
     def __init__(self) -> None:
         self.catalog: Catalog | None = None
@@ -59,11 +58,7 @@ class _SharedStore:
         return catalog
 
 
-_stores: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _SharedStore] = weakref.WeakKeyDictionary()
-
-
-def _shared_store() -> _SharedStore:
-    return _stores.setdefault(asyncio.get_running_loop(), _SharedStore())
+_store = _SharedStore()
 
 
 def _obstacle_to_torchstore() -> str | None:
@@ -75,22 +70,21 @@ def _obstacle_to_torchstore() -> str | None:
 @asynccontextmanager
 async def weight_store(options: Options, *, publishes: bool) -> AsyncIterator[dict[str, str]]:
     """Keep the store open for one actor or service. Gives the environment that leads its ranks there."""
-    store = _shared_store()
-    catalog = await store.join()
+    catalog = await _store.join()
     needs_volumes = publishes and catalog.address.several_hosts
-    following = asyncio.create_task(store.volumes.follow(options)) if needs_volumes else None
+    following = asyncio.create_task(_store.volumes.follow(options)) if needs_volumes else None
     try:
         yield catalog.address.environ()
     finally:
         if following:
             following.cancel()
-        await to_the_end(store.leave())
+        await to_the_end(_store.leave())
 
 
 @asynccontextmanager
 async def pin(version: int) -> AsyncIterator[None]:
     """Keep a version whether or not any replica is alive. Raises WeightsError if it doesn't exist."""
-    catalog = _shared_store().catalog
+    catalog = _store.catalog
     if catalog is None:
         raise missing(checked_version(version), [])
     async with catalog.using(version, "pin"):

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from forge.actors._model_actor import ModelActor
 from forge.actors._store import pin, weight_store
 from forge.controller import endpoint
-from forge.controller.actor import current_call_id
 from forge.controller.options import Options
 from forge.errors import ConfigError
 from forge.generation.adapter import MergedAdapter
@@ -23,6 +22,7 @@ from forge.generation.pytorch.engine import PytorchEngine
 from forge.generation.vllm.engine import VllmEngine
 from forge.models.loading import load_skeleton, named_weights
 from forge.observability.memory import log_memory
+from forge.runtime.worker import call_id
 from forge.types import Completion, Prompt
 from forge.util.hub import resolve_model
 from forge.util.logging import get_logger
@@ -45,7 +45,7 @@ class Generator(ModelActor):
         sampling_params: Any = None,
         update_mode: str = "drain",
     ) -> None:
-        settings = {"engine_args": engine_args or {}, "sampling_params": sampling_params or {}}
+        settings = {"engine_args": engine_args, "sampling_params": sampling_params}
         self._config = parse(GeneratorConfig, {"engine": engine, "update_mode": update_mode, **settings})
         args, device = self._config.engine_args, self._join_ranks()
         if self._shares_gpu:  # vLLM would take nearly all of it
@@ -96,14 +96,10 @@ class Generator(ModelActor):
 
     @classmethod
     @asynccontextmanager
-    async def deployment(cls, options: Options, arguments: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
-        given: dict[str, Any] = {"engine_args": {}} if cls.__init__ is Generator.__init__ else {}
-        given |= {key: value for key, value in arguments.items() if value is not None}
-        if config := cls._preview(GeneratorConfig, given):
-            if (
-                config.choose_engine(options.world_size, options.with_gpus) == "vllm"
-                and (options.hosts or 1) > 1
-            ):
+    async def _deployment(cls, options: Options, arguments: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
+        if config := cls._preview(GeneratorConfig, arguments):
+            engine = config.choose_engine(options.world_size, options.with_gpus)
+            if engine == "vllm" and (options.hosts or 1) > 1:
                 raise ConfigError("A vLLM replica lives on one host. Set hosts to 1, and raise num_replicas.")
             await asyncio.to_thread(resolve_model, config.engine_args.model)
         async with weight_store(options, publishes=False) as environment:
@@ -123,7 +119,7 @@ class Generator(ModelActor):
     async def _generate(self, pairs: list[tuple[Prompt, Any]]) -> list[list[Completion]]:
         requests = [self._codec.request(prompt, params) for prompt, params in pairs]
         log_memory("before generation")
-        groups = await self._engine.generate(str(current_call_id()), requests)
+        groups = await self._engine.generate(str(call_id.get()), requests)
         log_memory("after generation")
         self._release_gpu_cache()
         return [

@@ -35,7 +35,7 @@ class ReferenceModel(ModelActor):
 
     @classmethod
     @asynccontextmanager
-    async def deployment(cls, options: Options, arguments: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
+    async def _deployment(cls, options: Options, arguments: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
         if config := cls._preview(ModelConfig, arguments):
             config.check_ranks(options.world_size)
             await asyncio.to_thread(resolve_model, config.model)

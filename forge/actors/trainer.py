@@ -75,7 +75,7 @@ class RLTrainer(ModelActor):
 
     @classmethod
     @asynccontextmanager
-    async def deployment(cls, options: Options, arguments: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
+    async def _deployment(cls, options: Options, arguments: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
         if config := cls._preview(TrainerConfig, arguments):
             config.check_ranks(options.world_size)
             await asyncio.to_thread(resolve_model, config.initial_model)

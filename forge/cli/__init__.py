@@ -35,10 +35,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     """Overrides may stand on both sides of a flag, which argparse alone refuses in a subcommand."""
     parser = build_parser()
     args, rest = parser.parse_known_args(argv)
-    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
-        hint = " Settings are given as key=value." * hasattr(args, "overrides")
-        parser.error(f"unrecognized arguments: {' '.join(rest)}.{hint}")
     if rest:
+        problem = f"unrecognized arguments: {' '.join(rest)}."
+        if not hasattr(args, "overrides"):
+            parser.error(problem)
+        if any(word.startswith("-") for word in rest):
+            parser.error(f"{problem} Settings are given as key=value.")
         args.overrides += rest
     return args
 

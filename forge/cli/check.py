@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import math
 import textwrap
 from typing import TYPE_CHECKING
 
@@ -20,7 +21,8 @@ _MEASURED_ROWS = 2000
 
 def run(args: argparse.Namespace) -> None:
     from forge.recipes.config import read_config
-    from forge.recipes.inputs import check_training, load_inputs
+    from forge.recipes.inputs import load_inputs
+    from forge.recipes.preflight import check_training
 
     config = read_config(args.config, args.overrides)
     training, held_out = load_inputs(config)
@@ -49,7 +51,7 @@ def _show(label: str, text: str) -> None:
 def _measure(label: str, prompts: "Prompts") -> list["Task"]:
     """Rows from all over the file, so that a huge one is as quick as a small one."""
     rows = prompts.rows
-    indexes = range(0, len(rows), -(-len(rows) // _MEASURED_ROWS))
+    indexes = range(0, len(rows), math.ceil(len(rows) / _MEASURED_ROWS))
     tasks = [task for index in indexes if (task := prompts.task(index, index))]
     tasks = tasks or [next(filter(None, (prompts.task(index, index) for index in range(len(rows)))))]
     lengths = sorted(len(task.prompt_ids) for task in tasks)

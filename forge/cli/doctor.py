@@ -46,7 +46,8 @@ def run(args: argparse.Namespace) -> None:
     memory = psutil.virtual_memory().total / 1e9
     _show("CPU", f"{torch.get_num_threads()} threads, computing in {dtype}; {memory:.0f} GB of memory")
     gpus = len(visible_gpus())
-    _show("GPUs", f"{gpus}" + ", but this build of torch has no CUDA" * bool(gpus and not torch.version.cuda))
+    unusable = gpus and not torch.version.cuda
+    _show("GPUs", f"{gpus}, but this build of torch has no CUDA" if unusable else str(gpus))
     room = f"{shutil.disk_usage(SHM).free / 1e9:.1f} GB free" if os.path.isdir(SHM) else "none"
     _show(SHM, f"{room}; weights are quickest with room for three copies")
     compiler = shutil.which(os.environ.get("CC", "cc"))
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     owners = metadata.packages_distributions()
     for module, purpose, command in _OPTIONAL:
         if find_spec(module):
-            _show(module, f"{metadata.version(owners[module][0]) if module in owners else 'found'}")
+            _show(module, metadata.version(owners[module][0]) if module in owners else "found")
         else:
             _show(module, f"missing, for {purpose}: {command}")
     print()

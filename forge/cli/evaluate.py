@@ -10,6 +10,7 @@ from forge.cli.signals import run_until_signalled
 from forge.errors import ConfigError
 from forge.observability.records import read_metrics
 from forge.util.logging import get_logger
+from forge.util.text import printable
 
 if TYPE_CHECKING:
     from forge.recipes.config import RunConfig
@@ -25,34 +26,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from forge.observability.progress import describe_evaluation
-    from forge.recipes.config import read_config
 
-    path, model, overrides, folder = args.config, args.model, args.overrides, None
-    if overrides and ("=" not in overrides[0] or Path(overrides[0]).is_dir()):
-        folder, *overrides = overrides
-        path, model = path or Path(folder, "config.yaml"), model or str(Path(folder, "model"))
-        if not Path(path).exists():
-            raise ConfigError(f"{folder} is not a run's folder: it has no config.yaml.")
-        if not args.model and not Path(model).exists():
-            raise ConfigError(
-                f"The run in {folder} hasn't finished, so it has no model yet. Resume it first."
-            )
-    config = read_config(path, overrides)
-    if folder and not args.model and all(line["step"] < config.steps for line in read_metrics(folder)):
-        get_logger(__name__).warning(
-            f"{folder} was resumed and hasn't finished. Its model is from before that."
-        )
-    if not config.eval:
-        raise ConfigError("The config has no rows to evaluate on. Add eval.path=FILE or eval.fraction=0.1.")
+    config, model = _read_arguments(args)
+    engine_args = config.policy.engine_args
     with tempfile.TemporaryDirectory() as scratch:
-        config.policy.engine_args.model = _whole_model(model or config.policy.engine_args.model, scratch)
+        engine_args.model = model
+        if Path(model, "adapter_config.json").exists():  # an engine loads whole weights
+            from forge.training.lora import merge_exported
+
+            merge_exported(model, scratch, engine_args.trust_remote_code)
+            engine_args.model = scratch
         metrics, lines = run_until_signalled(_evaluate(config))
-    print(f"{model or config.model}: {describe_evaluation(metrics)}")
+    print(f"{printable(model)}: {describe_evaluation(metrics)}")
     if args.samples:
         try:
             Path(args.samples).write_text("".join(json.dumps(line, default=str) + "\n" for line in lines))
         except OSError as error:
             raise ConfigError(f"Can't write {args.samples}: {error.strerror}.") from None
+
+
+def _read_arguments(args: argparse.Namespace) -> tuple["RunConfig", str]:
+    """The config, and the model to score."""
+    from forge.recipes.config import read_config
+
+    words, model = args.overrides, args.model
+    if words and ("=" not in words[0] or Path(words[0]).is_dir()):
+        run = Path(words[0])
+        if not args.config and not (run / "config.yaml").exists():
+            raise ConfigError(f"{run} is not a run's folder: it has no config.yaml.")
+        config = read_config(args.config or run / "config.yaml", words[1:])
+        model = model or _result_of(run, config.steps)
+    else:
+        config = read_config(args.config, words)
+    if not config.eval:
+        raise ConfigError("The config has no rows to evaluate on. Add eval.path=FILE or eval.fraction=0.1.")
+    return config, model or config.policy.engine_args.model
+
+
+def _result_of(run: Path, steps: int) -> str:
+    if not (run / "model").exists():
+        raise ConfigError(f"The run in {run} hasn't finished, so it has no model yet. Resume it first.")
+    if all(line["step"] < steps for line in read_metrics(run)):
+        get_logger(__name__).warning(f"{run} was resumed and hasn't finished. Its model is from before that.")
+    return str(run / "model")
 
 
 async def _evaluate(config: "RunConfig") -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -69,16 +85,3 @@ async def _evaluate(config: "RunConfig") -> tuple[dict[str, Any], list[dict[str,
         await job.start_policy()
         metrics, groups = await evaluate(Rollouts(config, held_out, job.policy, rewards), config.eval)
     return metrics, [line for group in groups for line in group.lines(0, "eval")]
-
-
-def _whole_model(model: str, scratch: str) -> str:
-    """An engine loads whole weights, so an exported adapter is merged into its base."""
-    if not Path(model, "adapter_config.json").exists():
-        return model
-    from forge.models.loading import load_tokenizer
-    from forge.util.extras import import_extra
-
-    adapted = import_extra("peft", "lora").AutoPeftModelForCausalLM.from_pretrained(model, dtype="float32")
-    adapted.merge_and_unload().save_pretrained(scratch)
-    load_tokenizer(model).save_pretrained(scratch)
-    return scratch

@@ -14,14 +14,8 @@ from forge.errors import ConfigError
 from forge.runtime import DistGlobalInfo, DistRankInfo
 from forge.runtime.loop import submit
 from forge.runtime.ranks import Place
-from forge.runtime.worker import call_id
 from forge.util.pickling import dumps
 from forge.util.schema import parse, plain, suggest
-
-
-def current_call_id() -> int:
-    """Inside an endpoint, a number that is the same on every rank of the call, and on no other call."""
-    return call_id.get()
 
 
 class ForgeActor:
@@ -46,9 +40,8 @@ class ForgeActor:
     ) -> "Launch":
         """Choose the processes, then `as_actor` or `as_service`. The config reference lists all options."""
         values = {"procs": procs, "num_replicas": num_replicas, "hosts": hosts, "with_gpus": with_gpus}
-        return Launch(
-            cls, parse(Options, {**values, "mesh_name": mesh_name, **more}, f"{cls.__name__}.options")
-        )
+        options = parse(Options, {**values, "mesh_name": mesh_name, **more}, f"{cls.__name__}.options")
+        return Launch(cls, options)
 
     @classmethod
     async def as_actor(cls, /, *args: Any, **kwargs: Any) -> ActorHandle:
@@ -66,13 +59,13 @@ class ForgeActor:
 
     @classmethod
     @asynccontextmanager
-    async def deployment(cls, options: Options, arguments: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
+    async def _deployment(cls, options: Options, arguments: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
         """Entered before any process starts, left after the last stops. Yields more environment variables."""
         yield {}
 
     @classmethod
     def tensor_parallel_size(cls, arguments: dict[str, Any]) -> int:
-        """How many neighbouring ranks work on the same data."""
+        """Given the constructor's arguments by name, how many neighbouring ranks get the same data."""
         return 1
 
     # Hooks that run on each rank.
@@ -140,7 +133,7 @@ class Launch:
         cls, (args, kwargs) = self.actor_class, plain((args, kwargs))
         arguments = _by_name(cls, args, kwargs)
         service = Service(cls, self.options, cls.tensor_parallel_size(arguments), supervised)
-        await submit(service.start(dumps((args, kwargs)), cls.deployment(self.options, arguments)))
+        await submit(service.start(dumps((args, kwargs)), cls._deployment(self.options, arguments)))
         return service
 
 

@@ -59,8 +59,10 @@ def endpoint(method: Any = None, /, **declared: Any) -> Any:
         a `batch` to split over the data-parallel ranks.
     cost: an item's weight when a batch is split.
     """
-    for key in declared.keys() - Declaration.__annotations__.keys():
-        raise ConfigError(f"@endpoint has no option '{key}'. {suggest(key, Declaration.__annotations__)}")
+    known = Declaration.__annotations__
+    for key in declared:
+        if key not in known:
+            raise ConfigError(f"@endpoint has no option '{key}'. {suggest(key, known)}")
 
     def declare(function: Any) -> Any:
         function.__forge_endpoint__ = declared

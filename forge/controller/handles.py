@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from forge.controller import dispatch
 from forge.controller.endpoints import Endpoint, endpoints_of
-from forge.controller.service.replica import Answer, Request
+from forge.controller.service.messages import Answer, Request
 from forge.controller.service.router import Session
 from forge.controller.service.service import Service
 from forge.errors import ConfigError

@@ -7,14 +7,14 @@ from forge.data.prompts import Renderer
 from forge.errors import DataError
 from forge.generation.config import GeneratorConfig
 from forge.generation.protocol import Request, Sample
-from forge.models.loading import context_length, eos_token_ids, load_config, load_tokenizer
+from forge.models.loading import context_length, eos_token_ids, load_model_config, load_tokenizer
 from forge.types import Completion, Prompt
 
 
 class Codec:
     def __init__(self, folder: str, config: GeneratorConfig) -> None:
         args = config.engine_args
-        model_config = load_config(folder, args.trust_remote_code)
+        model_config = load_model_config(folder, args.trust_remote_code)
         self.tokenizer = load_tokenizer(folder, args.trust_remote_code)
         self._defaults = config.sampling_params
         self._eos = eos_token_ids(folder, model_config, self.tokenizer)

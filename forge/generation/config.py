@@ -3,7 +3,7 @@
 import importlib.util
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from forge.errors import ConfigError
 from forge.util.extras import install_command
@@ -91,6 +91,14 @@ class GeneratorConfig(Settings):
     update_mode: Literal["drain", "in_flight"] = "drain"
     """`drain` finishes running requests before new weights go in; `in_flight` swaps between tokens."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nones(cls, values: Any) -> Any:
+        """None is the constructor's default. With no `engine_args`, the error should name their `model`."""
+        if not isinstance(values, dict):
+            return values
+        return {"engine_args": {}} | {key: value for key, value in values.items() if value is not None}
+
     def choose_engine(self, procs: int, with_gpus: bool) -> str:
         """The engine for a service of this shape, having checked that the settings suit both."""
         if (size := self.engine_args.tensor_parallel_size) != procs:
@@ -103,8 +111,8 @@ class GeneratorConfig(Settings):
             raise ConfigError(f"engine: vllm needs vLLM. Run: {install_command('vllm')}")
         if self.engine == "vllm" or (self.engine == "auto" and with_gpus and has_vllm):
             return "vllm"
-        for key in sorted(set(self.engine_args.model_extra or ()) - _VLLM_TUNING):
-            known = [*EngineArgs.model_fields, *_VLLM_TUNING]
+        if unknown := set(self.engine_args.model_extra or ()) - _VLLM_TUNING:
+            key, known = min(unknown), [*EngineArgs.model_fields, *_VLLM_TUNING]
             raise ConfigError(
                 f"Unknown key 'engine_args.{key}' for the pytorch engine. {suggest(key, known)}"
             )

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
+from forge.errors import WeightsError
 from forge.generation.config import SamplingParams
 
 
@@ -46,3 +47,13 @@ class Engine(Protocol):
         """Return `function(model, notes)` for this rank's live model. `notes` lasts from call to call."""
 
     async def close(self) -> None: ...
+
+
+def with_version(versions: list[int | None], version: int | None) -> list[int | None]:
+    """A sample's versions, once `version` has added a token to it."""
+    return versions if versions[-1:] == [version] else [*versions, version]
+
+
+def half_loaded(version: int) -> WeightsError:
+    """What an engine raises instead of sampling from a mixture of two versions."""
+    return WeightsError(f"Loading version {version} failed part way. Update the weights again.")

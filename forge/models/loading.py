@@ -27,7 +27,7 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if fast else torch.float32
 
 
-def load_config(folder: str, trust_remote_code: bool = False) -> Any:
+def load_model_config(folder: str, trust_remote_code: bool = False) -> Any:
     return _load(transformers.AutoConfig, folder, trust_remote_code)
 
 
@@ -56,7 +56,7 @@ def load_model(folder: str, dtype: torch.dtype | str, trust_remote_code: bool = 
 
 def load_skeleton(folder: str, trust_remote_code: bool = False) -> Any:
     """The model's names and shapes, with no memory behind them."""
-    config = load_config(folder, trust_remote_code)
+    config = load_model_config(folder, trust_remote_code)
     with _building, torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
 

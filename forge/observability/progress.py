@@ -47,8 +47,9 @@ class Progress:
         self._recent.append(metrics.get("seconds/step") or now - self._last_step_at)
         self._last_step_at = now
         values = [form.format(metrics[key]) for key, form in _SHOWN.items() if metrics.get(key) is not None]
-        remaining = statistics.median(self._recent) * (self._total - step)
-        status = "  ".join(values + [f"{duration(remaining)} left"] * (step < self._total))
+        if step < self._total:
+            values.append(f"{duration(statistics.median(self._recent) * (self._total - step))} left")
+        status = "  ".join(values)
         if self._bar and self._bar.console.is_interactive:
             self._bar.update(self._bar.task_ids[0], completed=step, status=status, refresh=True)
         else:
@@ -76,9 +77,9 @@ def duration(seconds: float) -> str:
     """Such as `42 s`, `3 min 5 s` or `2 h 10 min`."""
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return (
-        f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
-    )
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
 
 
 def _make_bar() -> "rich.progress.Progress":

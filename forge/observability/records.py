@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from forge.errors import CheckpointError
-from forge.observability.sinks import Sink, open_sink
+from forge.observability.sinks import SINKS, Sink
 from forge.util.logging import get_logger
 
 __all__ = ["read_metrics", "read_samples"]
@@ -34,7 +34,7 @@ class RunRecords:
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
             for name in dict.fromkeys(self._sink_names):
-                self._sinks[name] = open_sink(name, self._folder, resume=self._resume_step is not None)
+                self._sinks[name] = SINKS[name](self._folder, self._resume_step is not None)
             self.rewind(-1 if self._resume_step is None else self._resume_step)
         except BaseException:
             self._tell_sinks("close")

@@ -11,7 +11,6 @@ import yaml
 
 from forge.errors import ConfigError
 from forge.util.extras import import_extra
-from forge.util.schema import suggest
 
 
 class Sink(Protocol):
@@ -78,10 +77,4 @@ class WeightsAndBiases:
         self._run.finish()
 
 
-_SINKS: dict[str, Callable[[Path, bool], Sink]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
-
-
-def open_sink(name: str, folder: Path, resume: bool) -> Sink:
-    if name not in _SINKS:
-        raise ConfigError(f"There is no metrics sink '{name}'. {suggest(name, _SINKS)}")
-    return _SINKS[name](folder, resume)
+SINKS: dict[str, Callable[[Path, bool], Sink]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,6 +14,7 @@ from forge.data.config import DatasetConfig
 from forge.data.environments.config import EnvironmentConfig
 from forge.data.rewards.config import RewardConfig
 from forge.generation.config import GeneratorConfig
+from forge.recipes.paths import files_beside, relinked
 from forge.training.config import TrainerConfig
 from forge.types import LauncherConfig
 from forge.util.config import load_config
@@ -125,18 +126,18 @@ class RunConfig(Settings):
         if not isinstance(values, dict):
             return values
         model = values.get("model", "")
-        folder = os.path.join(
-            str(values.get("output_dir", cls.model_fields["output_dir"].default)), "checkpoints"
-        )
+        output_dir = values.get("output_dir", cls.model_fields["output_dir"].default)
+        folder = os.path.join(str(output_dir), "checkpoints")
         trainer = {"model": model, "checkpoint": {"enable": True, "folder": folder}}
-        return _over({"policy": {"engine_args": {"model": model}}, "trainer": trainer}, values)
+        return _with_defaults({"policy": {"engine_args": {"model": model}}, "trainer": trainer}, values)
 
     @field_validator("provisioner", mode="before")
     @classmethod
     def _launcher_keys(cls, values: Any) -> Any:
         known = [field.name for field in dataclasses.fields(LauncherConfig)]
-        for key in values.keys() - known if isinstance(values, dict) else ():
-            raise ValueError(f"unknown key '{key}'. {suggest(str(key), known)}")
+        for key in values if isinstance(values, dict) else ():
+            if key not in known:
+                raise ValueError(f"unknown key '{key}'. {suggest(str(key), known)}")
         return values or {}
 
     @model_validator(mode="after")
@@ -161,45 +162,15 @@ def read_config(path: str | os.PathLike[str] | None = None, overrides: Sequence[
     """
     path = Path(path or QUICKSTART).expanduser()
     values = OmegaConf.to_container(load_config(path))
-    anchors = list(_files_beside(path.resolve().parent, values))
+    anchors = list(files_beside(path.resolve().parent, values))
     if path.name == "config.yaml" and path.with_name(RUN_MARKER).exists():
-        anchors += _relinked(parse(RunConfig, load_config(path)), path.parent)
+        anchors += relinked(parse(RunConfig, load_config(path)), path.parent)
     return parse(RunConfig, load_config(path, [*anchors, *overrides]))
 
 
-def _relinked(saved: RunConfig, folder: Path) -> Iterator[str]:
-    """A run's own config is resolved. These overrides let it follow its folder, and a new `model`."""
-    yield f"output_dir={_quoted(folder)}"
-    if Path(saved.trainer.checkpoint.folder) == Path(saved.output_dir, "checkpoints"):
-        yield "trainer.checkpoint.folder=${output_dir}/checkpoints"
-    for key, model in [
-        ("trainer", saved.trainer.model),
-        ("policy.engine_args", saved.policy.engine_args.model),
-    ]:
-        if model == saved.model:
-            yield f"{key}.model=${{model}}"
-
-
-def _quoted(path: Path) -> str:
-    return "'" + str(path).replace("'", "''") + "'"
-
-
-def _files_beside(folder: Path, node: Any, keys: tuple[Any, ...] = ()) -> Iterator[str]:
-    """Overrides that give those files their full paths."""
-    if isinstance(node, dict | list):
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _files_beside(folder, child, (*keys, key))
-        return
-    names_a_file = isinstance(node, str) and (
-        ".py:" in node or keys in (("dataset", "path"), ("eval", "path"))
-    )
-    if names_a_file and os.path.exists(folder / (node.rpartition(":")[0] or node)):
-        yield f"{'.'.join(map(str, keys))}={_quoted(folder / node)}"
-
-
-def _over(defaults: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+def _with_defaults(defaults: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     merged = defaults | values
     for key, default in defaults.items():
         if isinstance(default, dict) and isinstance(section := values.get(key) or {}, dict):
-            merged[key] = _over(default, section)
+            merged[key] = _with_defaults(default, section)
     return merged

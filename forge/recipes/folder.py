@@ -68,7 +68,7 @@ class RunFolder:
 
     def _check(self, checkpoint: Checkpoint | None) -> None:
         if (self.path / RUN_MARKER).exists():
-            if json.loads((self.path / RUN_MARKER).read_text())["format"] > FORMAT:
+            if _format_in(self.path / RUN_MARKER) > FORMAT:
                 raise CheckpointError(f"{self.path} was written by a newer Forge. Upgrade Forge.")
         elif foreign := [name for name in _OWN_FILES if (self.path / name).exists()]:
             raise CheckpointError(
@@ -96,6 +96,13 @@ class RunFolder:
             )
         if before["lr"] != self.identity["lr"]:
             logger.info(f"The learning rate changes from {before['lr']:g} to {self.identity['lr']:g}.")
+
+
+def _format_in(marker: Path) -> int:
+    try:
+        return int(json.loads(marker.read_bytes())["format"])
+    except (ValueError, KeyError, TypeError):  # a power cut can empty it, and checkpoints name their own
+        return FORMAT
 
 
 def _fingerprint(model: Path) -> str:

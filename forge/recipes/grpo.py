@@ -11,11 +11,12 @@ from forge.errors import ReplicaDiedError, TrainingError
 from forge.observability.records import read_metrics
 from forge.recipes.config import RunConfig
 from forge.recipes.folder import RunFolder
-from forge.recipes.inputs import check_training, load_inputs
+from forge.recipes.inputs import load_inputs
 from forge.recipes.job import Job, open_job
 from forge.recipes.journal import open_journal
 from forge.recipes.loops import Loops
 from forge.recipes.parts import RunParts
+from forge.recipes.preflight import check_training
 from forge.training.checkpoint_folder import Checkpoint
 from forge.util.logging import get_logger
 from forge.util.tasks import together

@@ -3,16 +3,13 @@
 import random
 from dataclasses import dataclass
 
-from forge.controller.placement import check_placement
 from forge.data.config import DatasetConfig
 from forge.data.datasets import Dataset, Row, load_rows
 from forge.data.prompts import Renderer
 from forge.errors import DataError
 from forge.recipes.config import RunConfig
-from forge.rl.advantages import advantage_function
-from forge.util.extras import require_extra
 from forge.util.hub import resolve_model
-from forge.util.imports import import_object, without_gc
+from forge.util.imports import without_gc
 from forge.util.logging import get_logger
 
 logger = get_logger(__name__)
@@ -39,9 +36,8 @@ class Prompts:
         tools = getattr(config.environment.create(), "tools", None) if config.environment else None
         self.rows = rows
         self.renderer = Renderer(tokenizer, source.system_prompt, source.chat_template_kwargs, tools)
-        self.context = loading.context_length(
-            loading.load_config(folder, args.trust_remote_code), args.max_model_len
-        )
+        model_config = loading.load_model_config(folder, args.trust_remote_code)
+        self.context = loading.context_length(model_config, args.max_model_len)
         self._seed, self._new_tokens = config.seed, config.policy.sampling_params.max_tokens
         self._warned = False
         if not any(len(self._render(row)) + self._new_tokens <= self.context for row in rows):
@@ -80,22 +76,3 @@ def load_inputs(config: RunConfig) -> tuple[Prompts, Prompts | None]:
     source = config.eval.source(config.dataset)
     rows, held_out = rows.split(config.eval.fraction) if config.eval.fraction else (rows, load_rows(source))
     return Prompts(rows, config.dataset, config), Prompts(held_out[: config.eval.limit], source, config)
-
-
-def check_training(config: RunConfig) -> None:
-    """Raise what would otherwise show only once the models have loaded."""
-    from forge.models.loading import check_tensor_parallel, load_config
-
-    elsewhere = config.provisioner.launcher != "local"  # those hosts are checked once they are there
-    check_placement({name: o for name, o in config.meshes.items() if not (o.hosts and elsewhere)})
-    trainer = config.trainer
-    shape = load_config(resolve_model(trainer.initial_model, weights=False), trainer.trust_remote_code)
-    degree = trainer.parallelism.tensor_parallel_degree
-    check_tensor_parallel(shape, degree, "trainer.parallelism.tensor_parallel_degree")
-    advantage_function(trainer.loss)
-    if ":" in trainer.loss.name:
-        import_object(trainer.loss.name)
-    for module, extra in [("peft", "lora")] * bool(trainer.lora) + [
-        (name, name) for name in config.report_to
-    ]:
-        require_extra(module, extra)

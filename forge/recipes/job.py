@@ -21,34 +21,43 @@ from forge.util.tasks import together
 
 
 class Job:
-    policy: ServiceHandle
-    trainer: ActorHandle
-    reference: ServiceHandle | None = None
-
     def __init__(self, config: RunConfig) -> None:
         self._config = config
         self._options = {name: options.model_dump() for name, options in config.meshes.items()}
-        self._trainer_restarts = -1
+        self._started: dict[str, Any] = {}
+        self._trainer_restarts = 0
+
+    @property
+    def policy(self) -> ServiceHandle:
+        return self._started["policy"]
+
+    @property
+    def trainer(self) -> ActorHandle:
+        return self._started["trainer"]
+
+    @property
+    def reference(self) -> ServiceHandle | None:
+        return self._started.get("reference")
 
     async def start_policy(self) -> None:
         settings = self._config.policy.model_dump(exclude_unset=True)
-        self.policy = await Generator.options(**self._options["policy"]).as_service(**settings)
+        self._started["policy"] = await Generator.options(**self._options["policy"]).as_service(**settings)
 
     async def start_trainer(self, resuming: bool) -> None:
         """Also replaces one that has died."""
-        if hasattr(self, "trainer"):
+        if "trainer" in self._started:
             await self.trainer.shutdown()
+            self._trainer_restarts += 1
         settings, run = self._config.trainer.model_dump(), self._config
         settings["checkpoint"]["enable"] = False  # the loops save, because they know the place in the data
         if resuming and not run.trainer.checkpoint.initial_load_in_hf:
             settings["checkpoint"]["initial_load_path"] = None  # it may be gone by now
         settings["lr_scheduler"]["total_steps"] = run.trainer.lr_scheduler.total_steps or max(1, run.steps)
         settings["seed"] = run.seed if run.trainer.seed is None else run.trainer.seed
-        self._trainer_restarts += 1
         launch = RLTrainer.options(**self._options["trainer"])
         for tries_left in reversed(range(1 + run.actors.trainer.max_restarts)):
             try:
-                self.trainer = await launch.as_actor(**settings)
+                self._started["trainer"] = await launch.as_actor(**settings)
                 return
             except ReplicaDiedError as error:
                 if not tries_left:
@@ -60,19 +69,17 @@ class Job:
             trainer = self._config.trainer
             settings = trainer.model_dump(include=set(ModelConfig.model_fields))
             launch = ReferenceModel.options(**self._options["reference"])
-            self.reference = await launch.as_service(**settings | {"model": trainer.initial_model})
+            settings["model"] = trainer.initial_model
+            self._started["reference"] = await launch.as_service(**settings)
 
     async def status(self) -> dict[str, list[dict[str, Any]]]:
-        status = {name: await handle.status() for name, handle in self._handles().items()}
+        status = {name: await handle.status() for name, handle in list(self._started.items())}
         for replica in status.get("trainer", ()):
             replica["restarts"] = self._trainer_restarts
         return status
 
     async def stop(self) -> None:
-        await together(handle.shutdown() for handle in self._handles().values())
-
-    def _handles(self) -> dict[str, Any]:
-        return {name: handle for name in self._options if (handle := getattr(self, name, None))}
+        await together(handle.shutdown() for handle in self._started.values())
 
 
 @contextlib.asynccontextmanager

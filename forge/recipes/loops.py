@@ -119,8 +119,9 @@ class Loops:
 
     async def _publish(self) -> None:
         """Push the weights. The generators take them, and are evaluated, while training goes on."""
-        with self._watch("wait"):
-            await (self._updating or asyncio.sleep(0))
+        if self._updating:
+            with self._watch("wait"):
+                await self._updating
         is_last = self.step >= self._config.steps
         version = None
         if self._config.weight_sync and self._skips:  # the last version holds this step's weights too

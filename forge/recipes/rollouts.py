@@ -1,6 +1,7 @@
 """From prompts to scored groups of samples, for training and evaluation alike."""
 
 import functools
+import math
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -57,7 +58,7 @@ class Rollouts:
     async def groups(self, tasks: list[Task], params: dict[str, Any], watch: Stopwatch) -> list[Group]:
         """`params` override the policy's sampling parameters, and hold at least `n`."""
         # One call for each replica: prompts that enter an engine together share work, and repeat exactly.
-        size = -(-len(tasks) // self.config.services.policy.num_replicas) or 1
+        size = max(1, math.ceil(len(tasks) / self.config.services.policy.num_replicas))
         shares = [tasks[start : start + size] for start in range(0, len(tasks), size)]
         with watch("generate"):
             sampled = await together(self._sample(share, params) for share in shares)

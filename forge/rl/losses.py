@@ -149,11 +149,8 @@ class Objective:
             loss = average(losses * batch.mask, batch.mask, totals)
         else:
             loss, average = self._custom(batch, totals), mean_over_tokens
-            if (
-                not isinstance(loss, Tensor)
-                or loss.ndim
-                or loss.requires_grad != batch.logprobs.requires_grad
-            ):
+            is_scalar = isinstance(loss, Tensor) and not loss.ndim
+            if not is_scalar or loss.requires_grad != batch.logprobs.requires_grad:
                 raise TrainingError(
                     f"{self.config.name} must return a scalar tensor made from batch.logprobs."
                 )

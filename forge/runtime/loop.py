@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from forge.util.logging import get_logger
 
@@ -46,30 +46,7 @@ def control_loop() -> asyncio.AbstractEventLoop:
 
 def submit(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> asyncio.Future[T]:
     """Run `work` on another loop, by default the control loop. Cancelling the future cancels it."""
-    here, there = asyncio.get_running_loop(), loop or control_loop()
-    result: asyncio.Future[T] = here.create_future()
-    context = contextvars.copy_context()
-    tasks: list[asyncio.Task[T]] = []
-
-    def start() -> None:
-        tasks.append(task := there.create_task(work, context=context))
-        _background.add(task)
-        task.add_done_callback(finish)
-
-    def finish(task: asyncio.Task[T]) -> None:
-        _background.remove(task)
-        _post(here, lambda: settle(task))
-
-    def cancel(_: object) -> None:
-        _post(there, lambda: tasks[0].cancel())
-
-    def settle(task: asyncio.Task[T]) -> None:
-        result.remove_done_callback(cancel)
-        _copy_outcome(task, result)
-
-    result.add_done_callback(cancel)
-    _post(there, start)
-    return result
+    return _Errand(work, loop or control_loop()).result
 
 
 def send_off(work: Coroutine[Any, Any, Any]) -> None:
@@ -90,6 +67,41 @@ def _forget(task: asyncio.Task[Any]) -> None:
     _background.remove(task)
     if not task.cancelled() and task.exception():
         logger.debug("%r failed", task, exc_info=task.exception())
+
+
+class _Errand(Generic[T]):
+    """Work that one loop does for another. `_start` and `_finish` run there, and the rest here."""
+
+    _task: asyncio.Task[T]
+
+    def __init__(self, work: Coroutine[Any, Any, T], there: asyncio.AbstractEventLoop) -> None:
+        self._work, self._there, self._context = work, there, contextvars.copy_context()
+        self.result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self.result.add_done_callback(self._cancel)
+        _post(there, self._start)
+
+    def _start(self) -> None:
+        self._task = self._there.create_task(self._work, context=self._context)
+        _background.add(self._task)
+        self._task.add_done_callback(self._finish)
+
+    def _finish(self, task: asyncio.Task[T]) -> None:
+        _background.remove(task)
+        _post(self.result.get_loop(), self._settle)
+
+    def _cancel(self, _: object) -> None:
+        _post(self._there, lambda: self._task.cancel())
+
+    def _settle(self) -> None:
+        task, result = self._task, self.result
+        result.remove_done_callback(self._cancel)
+        error = None if task.cancelled() else task.exception()
+        if task.cancelled() or result.done():
+            result.cancel()
+        elif error:
+            result.set_exception(error)
+        else:
+            result.set_result(task.result())
 
 
 class _Mailbox:
@@ -117,13 +129,3 @@ def _post(loop: asyncio.AbstractEventLoop, call: Callable[[], object]) -> None:
         mailbox.announced = True
         with contextlib.suppress(RuntimeError):  # it has just closed
             loop.call_soon_threadsafe(mailbox.deliver)
-
-
-def _copy_outcome(task: asyncio.Task[T], result: asyncio.Future[T]) -> None:
-    error = None if task.cancelled() else task.exception()
-    if task.cancelled() or result.done():
-        result.cancel()
-    elif error:
-        result.set_exception(error)
-    else:
-        result.set_result(task.result())

@@ -146,9 +146,8 @@ class Mesh:
                 async with asyncio.timeout(_TEARDOWN_SECONDS):
                     await self.ask("teardown", dict.fromkeys(range(len(self._ranks)), ()))
             except Exception as error:
-                logger.warning(
-                    "%s didn't finish its teardown: %s", self.name, str(error) or "it took too long"
-                )
+                reason = str(error) or "it took too long"
+                logger.warning("%s didn't finish its teardown: %s", self.name, reason)
         self.fail("was shut down")
         if self._lifelines:
             await self._lifelines.cut()
@@ -186,9 +185,8 @@ class Mesh:
             if len(call.replies) == call.expected:
                 self._finish(call)
             elif not reply[0]:
-                self._expect(
-                    call, f"hung: rank {rank} raised, and its peers still wait for it", keep_error=True
-                )
+                otherwise = f"hung: rank {rank} raised, and its peers still wait for it"
+                self._expect(call, otherwise, keep_error=True)
             if call.on_reply:
                 call.on_reply(rank, reply)
 

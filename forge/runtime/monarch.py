@@ -11,31 +11,16 @@ import socket
 from typing import Any
 
 import monarch.actor
-from monarch.actor import Actor, HostMesh, ProcMesh, default_bootstrap_cmd, endpoint, this_host
+from monarch.actor import Actor, ProcMesh, default_bootstrap_cmd, endpoint, this_host
 
-from forge.errors import ConfigError
 from forge.runtime.base import Host, Procs, Runtime
-from forge.runtime.cluster import current_runtime
-from forge.runtime.loop import in_background, submit
+from forge.runtime.loop import in_background
 from forge.runtime.monarch_internals import reread_environment
 from forge.runtime.wire import Reply, failure
 from forge.runtime.worker import Worker
 from forge.util.logging import get_logger
 
 logger = get_logger(__name__)
-
-
-async def host_mesh(name: str) -> HostMesh:
-    """Monarch's handle on one of the job's hosts, by the name that `status()` gives it."""
-
-    async def find() -> HostMesh:
-        runtime = current_runtime()
-        for host in [await runtime.driver_host(), *await runtime.pool()]:
-            if host.name == name and isinstance(host, MonarchHost):
-                return await host.host_mesh()
-        raise ConfigError(f"The job has no Monarch host named '{name}'.")
-
-    return await submit(find())
 
 
 class MonarchRuntime(Runtime):
@@ -45,16 +30,13 @@ class MonarchRuntime(Runtime):
         # By default it takes ten seconds to say what killed a process.
         os.environ.setdefault("HYPERACTOR_MESH_SUPERVISION_POLL_FREQUENCY", "1s")
         reread_environment()
-        self._host = MonarchHost(socket.gethostname())
+        self._host = _ThisHost(socket.gethostname())
 
     async def driver_host(self) -> Host:
         return self._host
 
 
-class MonarchHost(Host):
-    async def host_mesh(self) -> HostMesh:
-        return this_host()
-
+class _ThisHost(Host):
     async def spawn(self, procs: int, env: dict[str, str]) -> Procs:
         command = default_bootstrap_cmd().with_env(env)
         return WorkerMesh(this_host().spawn_procs({"procs": procs}, name="forge", bootstrap_command=command))

@@ -11,7 +11,7 @@ from monarch.actor import HostMesh, attach_to_workers, enable_transport, run_wor
 from forge.errors import ConfigError, ReplicaDiedError
 from forge.runtime import network
 from forge.runtime.base import Host, Procs
-from forge.runtime.monarch import MonarchHost, MonarchRuntime, WorkerMesh
+from forge.runtime.monarch import MonarchRuntime, WorkerMesh
 from forge.runtime.wire import unwrap
 from forge.util.logging import get_logger
 
@@ -79,7 +79,7 @@ class HostsRuntime(MonarchRuntime):
             ) from None
 
 
-class RemoteHost(MonarchHost):
+class RemoteHost(Host):
     def __init__(self, address: str) -> None:
         super().__init__(address.removeprefix("tcp://"))
         host, port = network.split_address(address)
@@ -93,13 +93,10 @@ class RemoteHost(MonarchHost):
         self._mesh = None  # if it comes back, it may be another worker
         return False
 
-    async def host_mesh(self) -> HostMesh:
+    async def spawn(self, procs: int, env: dict[str, str]) -> Procs:
         if self._mesh is None:
             self._mesh = attach_to_workers(ca=_TRUST, workers=[network.tcp_url(*self.address)]).slice(hosts=0)
-        return self._mesh
-
-    async def spawn(self, procs: int, env: dict[str, str]) -> Procs:
-        return WorkerMesh((await self.host_mesh()).spawn_procs({"procs": procs}, name="forge"))
+        return WorkerMesh(self._mesh.spawn_procs({"procs": procs}, name="forge"))
 
     async def devices(self) -> list[str]:
         if self._devices is None:

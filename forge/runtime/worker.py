@@ -21,6 +21,7 @@ from forge.util.imports import without_gc
 from forge.util.pickling import dumps
 
 call_id: contextvars.ContextVar[int] = contextvars.ContextVar("forge_call_id")
+"""Inside an endpoint, a number that is the same on every rank of the call, and on no other call."""
 
 
 class Worker:
@@ -112,9 +113,8 @@ class Worker:
         if inspect.iscoroutinefunction(function):
             return await function()
         running = asyncio.wrap_future(self._thread.submit(contextvars.copy_context().run, _call, function))
-        running.add_done_callback(
-            lambda _: running.cancelled() or running.exception()
-        )  # may outlive its caller
+        # If the caller is cancelled, nobody else looks at the error, and asyncio would log that.
+        running.add_done_callback(lambda _: running.cancelled() or running.exception())
         try:
             result = await asyncio.shield(running)
         except asyncio.CancelledError:

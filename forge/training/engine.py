@@ -77,10 +77,8 @@ class TrainingEngine(ForwardEngine):
                 self._update(list(gradients.values()), norm, lr)
         self.step += 1
         metrics |= {"grad_norm": norm, "lr": lr}
-        return {key: value if math.isfinite(value) else None for key, value in metrics.items()} | {
-            "step": self.step,
-            "skipped": not finite,
-        }
+        reported = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+        return {**reported, "step": self.step, "skipped": not finite}
 
     def _prepare(self, scorer: Scorer) -> Scorer:
         if self.config.lora:

@@ -55,8 +55,8 @@ class ForwardEngine:
                 check_episode(episode, self.model.config.get_text_config().vocab_size)
         except (TypeError, ValueError) as error:
             problem = error
-        for found in filter(None, self.sharding.gather(problem)):
-            raise found
+        if first := next(filter(None, self.sharding.gather(problem)), None):
+            raise first
 
     def _micro_batches(self, episodes: list[Episode]) -> Iterator[tuple[list[int], list[Episode]]]:
         """All ranks run the same number, at least one. One that has run out gets a filler with no index."""

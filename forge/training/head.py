@@ -44,9 +44,8 @@ class _HeadLogprobs(torch.autograd.Function):
         weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         for chunk, inside, local_rows in _chunks(hidden, weight, rows):
             # The derivative of a log-probability by the logits is one-hot minus softmax.
-            logits_grad = (
-                _logits(hidden[chunk], weight, ctx.temperature).softmax(1).mul_(-row_grad[chunk, None])
-            )
+            logits_grad = _logits(hidden[chunk], weight, ctx.temperature).softmax(1)
+            logits_grad.mul_(-row_grad[chunk, None])
             logits_grad.index_put_((local_rows, targets[inside]), grad[inside], accumulate=True)
             logits_grad = logits_grad.to(weight.dtype)
             hidden_grad[chunk] = logits_grad @ weight

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 
 from forge.errors import ConfigError
+from forge.models.loading import load_model, load_tokenizer
 from forge.training.config import LoraConfig
 from forge.util.extras import import_extra
+from forge.util.hub import resolve_model
 
 
 class Adapters:
@@ -52,3 +54,12 @@ class Adapters:
             change = self._scaling * (b @ a)
             merged[f"{name}.weight"] = merged[f"{name}.weight"] + (change.T if self._transposed else change)
         return merged
+
+
+def merge_exported(adapter: str, folder: str, trust_remote_code: bool) -> None:
+    """Write an exported adapter and its base to `folder`, as one whole model."""
+    peft = import_extra("peft", "lora")
+    base = resolve_model(peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path)
+    adapted = peft.PeftModel.from_pretrained(load_model(base, torch.float32, trust_remote_code), adapter)
+    adapted.merge_and_unload().save_pretrained(folder)
+    load_tokenizer(adapter, trust_remote_code).save_pretrained(folder)

@@ -77,10 +77,9 @@ class Sharding:
             flat = local(gradient).view(-1)
             if self.tp > 1 and name.endswith(("q_norm.weight", "k_norm.weight")):
                 dist.all_reduce(flat, group=self._mesh["tp"].get_group())
-            split = (
-                isinstance(gradient, DTensor) and sum(not p.is_replicate() for p in gradient.placements) > 1
-            )
-            squares += sum(torch.dot(part, part) for part in flat.split(1 << 20)) / (1 if split else self.tp)
+            sharded_ways = sum(not p.is_replicate() for p in getattr(gradient, "placements", ()))
+            copies = 1 if sharded_ways > 1 else self.tp  # FSDP2 alone leaves one on each tensor-parallel rank
+            squares += sum(torch.dot(part, part) for part in flat.split(1 << 20)) / copies
         if self.ranks > 1:
             dist.all_reduce(squares)
         return squares.sqrt().item()

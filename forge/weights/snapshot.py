@@ -36,9 +36,8 @@ class Snapshot:
             return pieces[0]
         whole = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
         for piece, values in zip(spec.pieces, pieces, strict=True):
-            whole[tuple(slice(at, at + size) for at, size in zip(piece.start, piece.shape, strict=True))] = (
-                values
-            )
+            box = tuple(slice(at, at + size) for at, size in zip(piece.start, piece.shape, strict=True))
+            whole[box] = values
         return whole
 
     def check(self, expected: Mapping[str, Any]) -> None:

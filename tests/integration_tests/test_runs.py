@@ -86,7 +86,8 @@ async def test_an_error_in_either_loop_ends_the_run(project, key):
 @slow
 async def test_a_thousand_steps_hold_no_more_than_a_few_hundred(project):
     def usage():
-        readings = [(p.memory_info().rss, p.num_fds()) for p in project.processes]
+        # Pages of files don't count: the kernel drops and reloads them as it sees fit.
+        readings = [(p.memory_info().rss - p.memory_info().shared, p.num_fds()) for p in project.processes]
         return [sum(column) for column in zip(*readings, strict=True)]
 
     early, late = [], []

@@ -5,15 +5,14 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from forge.controller.endpoints import Endpoint
 from forge.controller.placement import place
+from forge.controller.service.messages import Answer, Request
 from forge.errors import ReplicaDiedError, ServiceUnavailableError
 from forge.runtime.loop import in_background
 from forge.runtime.mesh import Mesh
-from forge.runtime.wire import Reply, unwrap
+from forge.runtime.wire import Reply
 from forge.util.logging import get_logger
 
 if TYPE_CHECKING:
@@ -25,38 +24,6 @@ RETRIES = 4  # of one call; few enough that a call that kills its replica leaves
 _STABLE_SECONDS = 60  # of good health, after which earlier failures are forgiven
 _MAX_BACKOFF_SECONDS = 4
 _REPORT_SECONDS = 1
-
-
-@dataclass
-class Request:
-    endpoint: Endpoint
-    arguments: dict[int, bytes]
-    """By rank."""
-    hold: contextlib.AbstractAsyncContextManager[Any] | None = None
-    on_reply: Callable[["Answer"], object] | None = None
-    """Gets each rank's part of the answer as it arrives."""
-
-
-@dataclass
-class Answer:
-    """A replica's replies, still pickled, in the order in which they came."""
-
-    source: str
-    replies: dict[int, Reply]
-
-    @property
-    def succeeded(self) -> bool:
-        return all(succeeded for succeeded, _ in self.replies.values())
-
-    def check(self) -> None:
-        """Raise the first error, which any later ones probably follow from."""
-        for rank, reply in self.replies.items():
-            if not reply[0]:
-                unwrap(reply, f"{self.source}, rank {rank},")
-
-    def values(self) -> dict[int, Any]:
-        self.check()
-        return {rank: unwrap(self.replies[rank], self.source) for rank in sorted(self.replies)}
 
 
 class Replica:
@@ -85,9 +52,8 @@ class Replica:
         endpoint, source = request.endpoint, f"{request.endpoint.name} on {self.name}"
         on_reply = functools.partial(_pass_on, request.on_reply, source) if request.on_reply else None
         serial, timeout = not endpoint.concurrent, self._options.call_timeout
-        return Answer(
-            source, await self.mesh.call(endpoint.name, request.arguments, serial, timeout, on_reply)
-        )
+        replies = await self.mesh.call(endpoint.name, request.arguments, serial, timeout, on_reply)
+        return Answer(source, replies)
 
     def release(self) -> None:
         """Undo `load += 1`."""
@@ -101,13 +67,15 @@ class Replica:
             if self._reporting is None or self._reporting.done():
                 self._reporting = in_background(self._refresh_report())
             await asyncio.wait([self._reporting], timeout=_REPORT_SECONDS)
-        own = {"replica": self.index, "state": self.state, "hosts": self.mesh.hosts}
-        own |= {
+        return self._report | {
+            "replica": self.index,
+            "state": self.state,
+            "hosts": self.mesh.hosts,
             "pids": self.mesh.pids if self.mesh.alive else [],
             "load": self.load,
             "restarts": self.restarts,
+            "error": self.error and str(self.error),
         }
-        return self._report | own | {"error": self.error and str(self.error)}
 
     async def drain(self) -> None:
         """Take no more calls, finish the present ones, and stop."""

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import OrderedDict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from forge.controller.options import Options
 from forge.controller.service.replica import Replica
@@ -15,16 +16,19 @@ class Session:
     replica: Replica | None = None
 
 
+class _Waiter(NamedTuple):
+    granted: asyncio.Future[Replica | None]
+    """Its replica, or None when it should look at the service's health again."""
+    session: Session | None
+
+
 class Router:
     def __init__(self, name: str, options: Options, replicas: list[Replica]) -> None:
         self._name = name
         self._options = options
         self._replicas = replicas
         self._last_index = -1
-        # A waiting call gets its replica, or None when it should look at the service's health again.
-        self._queue: OrderedDict[object, tuple[asyncio.Future[Replica | None], Session | None]] = (
-            OrderedDict()
-        )
+        self._queue: OrderedDict[object, _Waiter] = OrderedDict()
         self._changed = asyncio.Event()
 
     def healthy(self) -> list[Replica]:
@@ -51,7 +55,7 @@ class Router:
         try:
             while True:
                 granted: asyncio.Future[Replica | None] = asyncio.get_running_loop().create_future()
-                self._queue[ticket] = granted, session  # a ticket keeps its place
+                self._queue[ticket] = _Waiter(granted, session)  # a ticket keeps its place
                 self._grant()
                 if not granted.done():
                     await self.wait_for_health()

@@ -9,7 +9,8 @@ from typing import Any
 
 from forge.controller.options import Options
 from forge.controller.placement import check_placement
-from forge.controller.service.replica import RETRIES, Answer, Replica, Request
+from forge.controller.service.messages import Answer, Request
+from forge.controller.service.replica import RETRIES, Replica
 from forge.controller.service.router import Router, Session
 from forge.controller.service.state import State
 from forge.errors import ConfigError, ReplicaDiedError, ServiceUnavailableError

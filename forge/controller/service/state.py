@@ -5,7 +5,8 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from forge.controller.service.replica import RETRIES, Answer, Replica, Request
+from forge.controller.service.messages import Answer, Request
+from forge.controller.service.replica import RETRIES, Replica
 from forge.errors import ForgeError, ReplicaDiedError
 from forge.runtime.loop import in_background
 
@@ -47,7 +48,8 @@ class State:
     async def close(self) -> None:
         async with self._order:
             while self._current:
-                await self._current.popitem()[1][1].aclose()
+                _, (_, hold) = self._current.popitem()
+                await hold.aclose()
 
     async def _replay(self, replica: Replica) -> tuple[Request, Answer] | None:
         """Gives the call that failed, if one did. A newer one that is waiting for a replica may stand in."""
@@ -97,7 +99,8 @@ class State:
         superseded = self._current.pop(request.endpoint.name, None)
         self._current[request.endpoint.name] = request, hold
         if superseded:
-            await superseded[1].aclose()
+            _, old_hold = superseded
+            await old_hold.aclose()
 
 
 async def _attempt(replica: Replica, request: Request) -> Answer | None:

@@ -12,10 +12,14 @@ class KVCache:
         self.bytes_per_token = layers * 2 * heads * channels * like.element_size()
         self._free = np.arange(0)
 
+    @property
+    def capacity(self) -> int:
+        return len(self.layers[0])
+
     def allocate(self, count: int, live: list[np.ndarray]) -> np.ndarray:
         if len(self._free) < count:
             used = np.concatenate([np.arange(0), *live])
-            capacity = len(self.layers[0])
+            capacity = self.capacity
             needed = len(np.unique(used)) + count
             if needed > 0.9 * capacity:  # nearly full, it would be collected at every step
                 capacity = max(1024, needed * 3 // 2)

@@ -57,8 +57,9 @@ class Decoder:
         self._weights[name].copy_(self._part(name, whole))
 
     def rest(self) -> None:
-        self._cache.clear()
-        release_free_memory()
+        if self._cache.capacity:
+            self._cache.clear()
+            release_free_memory()
 
     def prefill(self, prompts: list[list[int]], live: list[np.ndarray]) -> tuple[torch.Tensor, list[Any]]:
         tree = PrefixTree(prompts)
@@ -115,12 +116,11 @@ class Decoder:
 
 def _fuse_layer(layer: Any, device: torch.device) -> _Layer:
     attention, mlp = layer.self_attn, layer.mlp
+    head_norms = (attention.q_norm.weight, attention.k_norm.weight) if hasattr(attention, "q_norm") else None
     return _Layer(
         attention_norm=layer.input_layernorm.weight,
         qkv=_fuse(device, attention.q_proj, attention.k_proj, attention.v_proj),
-        head_norms=(attention.q_norm.weight, attention.k_norm.weight)
-        if hasattr(attention, "q_norm")
-        else None,
+        head_norms=head_norms,
         out=_fuse(device, attention.o_proj),
         mlp_norm=layer.post_attention_layernorm.weight,
         gate_up=_fuse(device, mlp.gate_proj, mlp.up_proj),

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from forge.errors import ServiceUnavailableError, WeightsError
+from forge.errors import ServiceUnavailableError
 from forge.generation.config import EngineArgs
-from forge.generation.protocol import Request, Sample, Weights
+from forge.generation.protocol import Request, Sample, Weights, half_loaded
 from forge.generation.pytorch.decoder import Decoder
 from forge.generation.pytorch.general import GeneralRunner
 from forge.generation.pytorch.scheduler import Job, Runner, Scheduler
@@ -66,9 +66,7 @@ class PytorchEngine:
 
     async def load(self, weights: Weights, version: int, drain: bool) -> None:
         def swap() -> None:
-            self._broken = WeightsError(
-                f"Loading version {version} failed part way. Update the weights again."
-            )
+            self._broken = half_loaded(version)
             for name in named_weights(self._runner.model):
                 self._runner.load(name, weights.tensor(name))
             self._scheduler.version, self._broken = version, None

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from forge.errors import WeightsError
 from forge.generation.config import EngineArgs
-from forge.generation.protocol import Request, Sample
+from forge.generation.protocol import Request, Sample, with_version
 from forge.generation.pytorch.sampler import draw
 
 
@@ -120,10 +120,9 @@ class Scheduler:
         if self._group:  # ranks may round differently, and must never part ways
             dist.broadcast(tokens, group_src=0, group=self._group)
         grown = []
-        for branch, context, *draws in zip(
-            branches, contexts, tokens.tolist(), logprobs.tolist(), strict=True
-        ):
-            versions = branch.versions + [self.version] * (branch.versions[-1:] != [self.version])
+        rows = zip(branches, contexts, tokens.tolist(), logprobs.tolist(), strict=True)
+        for branch, context, *draws in rows:
+            versions = with_version(branch.versions, self.version)
             children: dict[int, Branch] = {}
             for (index, stream), token, logprob in zip(branch.streams.items(), *draws, strict=False):
                 if math.isnan(logprob):

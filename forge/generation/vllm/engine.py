@@ -11,9 +11,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from forge.errors import ConfigError, WeightsError
+from forge.errors import ConfigError
 from forge.generation.config import EngineArgs
-from forge.generation.protocol import Request, Sample, Weights
+from forge.generation.protocol import Request, Sample, Weights, half_loaded, with_version
 from forge.generation.vllm import worker
 from forge.models.loading import compute_dtype
 
@@ -67,9 +67,7 @@ class VllmEngine:
             if self._llm:
                 # Clearing the cache makes running requests recompute their keys with the new weights.
                 await self._llm.pause_generation(mode="keep", clear_cache=True)
-            self._broken = WeightsError(
-                f"Loading version {version} failed part way. Update the weights again."
-            )
+            self._broken = half_loaded(version)
             await self._on_workers(functools.partial(worker.load, weights, self._names), raise_any=True)
             self.version, self._broken = version, None
         finally:
@@ -106,7 +104,7 @@ class VllmEngine:
                 sample.logprobs += [
                     top[t].logprob for t, top in zip(new.token_ids, new.logprobs, strict=True)
                 ]
-                sample.versions += [self.version] * (sample.versions[-1:] != [self.version])
+                sample.versions = with_version(sample.versions, self.version)
             if new.finish_reason not in (None, "stop", "length"):
                 raise RuntimeError(f"vLLM ended a request with '{new.finish_reason}'.")
             sample.stop_reason = new.finish_reason

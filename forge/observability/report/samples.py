@@ -55,8 +55,9 @@ def select_samples(path: Path) -> Selection:
 
 def _extremes(samples: Iterable[Line], sign: int) -> list[Line]:
     """The highest or lowest rewards, one per row; among equals, the latest."""
-    ranked = sorted(samples, key=lambda sample: (sign * sample["reward"], sample["step"]))
-    by_row = {(sample.get("split"), str(sample.get("row"))): sample for sample in ranked}
-    return heapq.nlargest(
-        _EXTREMES, by_row.values(), key=lambda sample: (sign * sample["reward"], sample["step"])
-    )
+
+    def merit(sample: Line) -> tuple[float, int]:
+        return sign * sample["reward"], sample["step"]
+
+    by_row = {(sample.get("split"), str(sample.get("row"))): sample for sample in sorted(samples, key=merit)}
+    return heapq.nlargest(_EXTREMES, by_row.values(), key=merit)

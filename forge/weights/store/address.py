@@ -97,10 +97,3 @@ def hosted(url: str, several_hosts: bool = False) -> Iterator[StoreAddress]:
         ledger.close()
         if arena:
             arena.close()
-
-
-@asynccontextmanager
-async def local_store() -> AsyncIterator[StoreAddress]:
-    """Run the built-in store in this process, for publishers and fetchers on this host."""
-    with closing(StoreServer()) as server, hosted(server.url) as address:
-        yield address

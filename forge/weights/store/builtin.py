@@ -110,13 +110,10 @@ class StoreClient:
 
     def _request(self, verb: bytes, key: str, value: bytes | memoryview = b"") -> memoryview:
         name = key.encode()
+        head = _REQUEST.pack(self._secret.encode(), verb, len(name), len(value)) + name
         try:
             with socket.create_connection((self._host, self._port), timeout=_SILENCE) as connection:
-                _send(
-                    connection,
-                    _REQUEST.pack(self._secret.encode(), verb, len(name), len(value)) + name,
-                    value,
-                )
+                _send(connection, head, value)
                 found, size = _REPLY.unpack(_receive(connection, _REPLY.size))
                 reply = _receive(connection, size)
         except OSError as error:

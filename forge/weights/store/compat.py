@@ -25,12 +25,12 @@ def repair_torchstore() -> None:
 def _repair(api: Any) -> None:
     from monarch.actor import endpoint
 
-    methods = {name: undecorate(member) for name, member in inspect.getmembers(api.Controller)}
-    plain = {
-        name: m.function for name, m in methods.items() if m and not inspect.iscoroutinefunction(m.function)
+    replacements = {
+        name: endpoint(_as_async(found.function))
+        for name, member in inspect.getmembers(api.Controller)
+        if (found := undecorate(member)) and not inspect.iscoroutinefunction(found.function)
     }
-    if plain:  # a release without the fault is left alone
-        replacements = {name: endpoint(_as_async(method)) for name, method in plain.items()}
+    if replacements:  # a release without the fault is left alone
         api.Controller = type("Controller", (api.Controller,), replacements)
 
 

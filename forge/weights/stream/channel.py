@@ -23,9 +23,8 @@ class Channel:
     def __init__(self, handle: str, *, bind: bool) -> None:
         self._handle = handle
         self._peer = "receiver" if bind else "sender"
-        self._path = (
-            handle.removeprefix("ipc://") if handle.startswith("ipc://") and "@" not in handle else None
-        )
+        is_file = handle.startswith("ipc://") and "@" not in handle
+        self._path = handle.removeprefix("ipc://") if is_file else None
         self._owns_path = bind
         self._deadline: float | None = time.monotonic() + MEETING
         self._context = zmq.Context()

@@ -81,7 +81,8 @@ def test_a_mistake_gets_one_clear_error_before_anything_starts(forge, project, c
 
 
 def test_eval_and_report_name_what_is_missing(forge, project):
-    assert "not a run's folder" in forge("eval", ".", "--config", "none.yaml", status=1)
+    assert "not a run's folder" in forge("eval", "nowhere", status=1)
+    assert "Can't read the config" in forge("eval", ".", "--config", "none.yaml", status=1)
     assert "no rows to evaluate on" in forge("eval", "--config", project.config, "eval=null", status=1)
     assert "not a run's folder" in forge("report", "nowhere", status=1)
 
@@ -90,7 +91,8 @@ def test_doctor_gives_the_command_for_each_missing_part(forge, monkeypatch):
     for module in ("torchstore", "peft"):
         monkeypatch.setitem(sys.modules, module, None)
     parts = {line[:14].strip(): line[14:] for line in forge("doctor").splitlines()}
-    assert "pip install --no-deps torchstore" in parts["torchstore"] and "pip install peft" in parts["peft"]
+    assert "pip install --no-deps torchstore" in parts["torchstore"]
+    assert "pip install 'peft" in parts["peft"]
     assert re.fullmatch(r"[\d.]+", parts["monarch"]) and parts["runtime"] == "local"
 
 

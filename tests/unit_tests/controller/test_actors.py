@@ -10,7 +10,6 @@ import pytest
 from omegaconf import OmegaConf
 
 from forge.controller import ForgeActor, endpoint
-from forge.controller.actor import current_call_id
 from forge.errors import ConfigError, RemoteError, ReplicaDiedError, ServiceUnavailableError, WeightsError
 from tests.processes import alive, until
 from tests.unit_tests.controller.toys import Toy, block_while, column, reaches
@@ -165,7 +164,7 @@ async def test_a_deployment_surrounds_the_processes(runtime):
     class Deployed(Toy):
         @classmethod
         @asynccontextmanager
-        async def deployment(cls, options, arguments):
+        async def _deployment(cls, options, arguments):
             events.append((options.procs, arguments))
             yield {"TOY_SECRET": "42"}
             events.append("left")
@@ -200,8 +199,13 @@ async def test_monarchs_decorators_work_on_any_runtime(runtime):
 
 
 async def test_ranks_share_a_call_id_and_import_no_torch(separate):
+    def current_call(_):
+        from forge.runtime.worker import call_id
+
+        return call_id.get()
+
     actor = await Toy.options(procs=2).as_actor()
-    first, second = [await actor.run.call(lambda _: current_call_id()) for _ in range(2)]
+    first, second = [await actor.run.call(current_call) for _ in range(2)]
     assert first[0] == first[1] != second[0] == second[1]
     assert not await actor.run.call_one(lambda _: "torch" in sys.modules)
 

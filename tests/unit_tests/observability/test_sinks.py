@@ -47,9 +47,10 @@ def test_a_sink_that_fails_is_turned_off_and_the_run_goes_on(tmp_path, monkeypat
     assert len(read_metrics(tmp_path)) == 2 and caplog.text.count("tensorboard failed and is now off") == 1
 
 
-def test_an_unknown_sink_is_refused_before_anything_is_erased(tmp_path):
+def test_a_missing_dashboard_is_refused_before_anything_is_erased(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
     with RunRecords(tmp_path) as records:
         records.metrics({"step": 1})
-    with pytest.raises(ConfigError, match="Did you mean 'wandb'"), RunRecords(tmp_path, ["wand"]):
+    with pytest.raises(ConfigError, match="pip install 'wandb"), RunRecords(tmp_path, ["wandb"]):
         pass
     assert len(read_metrics(tmp_path)) == 1

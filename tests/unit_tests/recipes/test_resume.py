@@ -122,6 +122,15 @@ async def test_a_run_that_began_from_a_checkpoint_resumes_without_it(project):
     assert len(await project.run("steps=3", start)) == 3
 
 
+async def test_a_run_resumes_after_a_power_cut_emptied_its_marker_but_not_from_a_newer_format(project):
+    await project.run("steps=1")
+    (project.output / "run.json").write_text("")
+    assert len(await project.run("steps=2")) == 2
+    (project.output / "run.json").write_text('{"format": 99}')
+    with pytest.raises(CheckpointError, match="Upgrade Forge"):
+        await project.run("steps=3")
+
+
 async def test_a_finished_run_is_left_as_it_is(project):
     steps, weights = await project.run("steps=2"), project.weights()
     assert await project.run("steps=2") == await project.run("steps=1") == steps

@@ -1,20 +1,10 @@
-import hashlib
-import http.server
-import json
-import os
 import random
-import subprocess
-import sys
-import threading
 
 import pytest
-import yaml
-from huggingface_hub import constants
 from omegaconf import OmegaConf
 
 from forge.errors import ConfigError
-from forge.util.config import load_config, resolve_hf_hub_paths
-from forge.util.hub import resolve_model
+from forge.util.config import load_config
 
 CONFIG = (
     "model: café\neval: {path: e.jsonl}\nrewards:\n  - fn: math\ntrainer:\n  model: ${model}\n  lr: 2e-5\n"
@@ -95,101 +85,3 @@ def test_bad_overrides_are_named(tmp_path, override):
     with pytest.raises(ConfigError) as raised:
         load(tmp_path, overrides=[override])
     assert override in str(raised.value)
-
-
-@pytest.fixture
-def snapshot(tmp_path, monkeypatch):
-    """org/model in an offline cache, without its weights."""
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    folder = tmp_path / "models--org--model" / "snapshots" / COMMIT
-    folder.mkdir(parents=True)
-    (folder.parents[1] / "refs").mkdir()
-    (folder.parents[1] / "refs" / "main").write_text(COMMIT)
-    for name in ("config.json", "tokenizer.json"):
-        (folder / name).write_text("{}")
-    return folder
-
-
-def test_the_cache_is_used_only_when_complete(snapshot):
-    assert resolve_model("org/model", weights=False) == str(snapshot)
-    (snapshot / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "1", "b": "2"}}))
-    (snapshot / "1").touch()
-    with pytest.raises(ConfigError, match="HF_HUB_OFFLINE"):
-        resolve_model("org/model")
-    (snapshot / "2").touch()
-    assert resolve_model("hf://org/model") == resolve_model(str(snapshot)) == str(snapshot)
-
-
-def test_hub_paths_in_a_config_become_folders(snapshot):
-    (snapshot / "model.safetensors").touch()
-    text = "id: org/model\nmodel: hf://${id}\nall: [hf://org/model, '${model}']\ndata: hf://datasets/a/b"
-    config = OmegaConf.create(yaml.safe_load(text))
-    resolved = resolve_hf_hub_paths(config)
-    assert [resolved.model, *resolved.all] == [str(snapshot)] * 3
-    assert (resolved.id, resolved.data, config.model) == ("org/model", "hf://datasets/a/b", "hf://org/model")
-
-
-def test_paths_that_hold_no_model_are_refused(tmp_path):
-    with pytest.raises(ConfigError, match=r"no config\.json"):
-        resolve_model(str(tmp_path))
-    with pytest.raises(ConfigError, match="neither a folder nor a Hub id"):
-        resolve_model(str(tmp_path / "missing"))
-
-
-class FakeHub(http.server.BaseHTTPRequestHandler):
-    FILES = ("config.json", "tokenizer.json", "model.safetensors", "pytorch_model.bin", "onnx/config.json")
-
-    def do_GET(self):
-        status, code, body = 200, "", {"id": "org/model", "sha": COMMIT}
-        if "missing" in self.path:
-            status, code = 404, "RepoNotFound"
-        elif "down" in self.path:
-            status = 400
-        elif "gated/resolve" in self.path:
-            status, code = 401, "GatedRepo"
-        elif "/tree/" in self.path:
-            body = [
-                {"type": "file", "path": name, "size": 2, "oid": f"{i:040}"}
-                for i, name in enumerate(self.FILES)
-            ]
-        elif "/resolve/" in self.path:
-            body = {}
-        data = json.dumps(body).encode()
-        etag = hashlib.sha1(self.path.encode()).hexdigest()
-        self.send_response(status)
-        headers = {"X-Error-Code": code, "X-Repo-Commit": COMMIT, "ETag": etag}
-        for name, value in (headers | {"Content-Length": len(data)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(data if self.command == "GET" else b"")
-
-    do_HEAD = do_GET
-
-
-def test_downloads_take_only_what_is_needed_and_failures_are_explained(tmp_path):
-    script = """
-import os
-from forge.util.hub import resolve_model
-for name, weights in [("model", False), ("model", True), ("missing", True), ("gated", True), ("down", True)]:
-    try:
-        print(*sorted(os.listdir(resolve_model("org/" + name, weights))))
-    except ValueError as error:
-        print(error)
-"""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-        env |= {
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HOME": str(tmp_path),
-            "no_proxy": "*",
-        }
-        run = subprocess.run(
-            [sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=120
-        )
-        hub.shutdown()
-    small, whole, missing, gated, down = run.stdout.splitlines()
-    assert small == "config.json tokenizer.json"
-    assert whole == "config.json model.safetensors tokenizer.json"
-    assert "Check the name" in missing and "is gated" in gated and "didn't deliver" in down

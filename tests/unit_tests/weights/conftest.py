@@ -7,7 +7,8 @@ import pytest
 from forge.weights.fetcher import Fetcher
 from forge.weights.publisher import Publisher
 from forge.weights.store import torchstore
-from forge.weights.store.address import hosted, local_store
+from forge.weights.store.address import hosted
+from tests.stores import local_store
 from tests.unit_tests.weights.support import processes
 
 

@@ -23,7 +23,7 @@ from tests.unit_tests.weights.support import PATIENCE, assert_fetches, weights
 class Reader(ForgeActor):
     @classmethod
     @asynccontextmanager
-    async def deployment(cls, options, arguments):
+    async def _deployment(cls, options, arguments):
         async with weight_store(options, publishes=cls.__name__ == "Writer") as environment:
             yield environment
 
