@@ -3,7 +3,6 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 from forge.errors import ConfigError
 
@@ -12,6 +11,14 @@ _HUB_TIMEOUT = 15.0
 # A model's own code is fetched with it, and runs only with `trust_remote_code`.
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
 _WEIGHT_FILES = ["model*.safetensors"]
+# Other tools cache only part of a model, and so does an interrupted download. Without one of these, the model
+# would load and then get other prompts or stop elsewhere.
+_NEEDED_IF_PUBLISHED = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+]
 
 
 def resolve_model(name: str, weights: bool = True) -> str:
@@ -28,19 +35,15 @@ def resolve_model(name: str, weights: bool = True) -> str:
     repo = name.removeprefix(HUB_PREFIX)
     if folder.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo):
         raise ConfigError(f"The model '{name}' is neither a folder nor a Hub id such as org/name.")
-    patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
-    files = {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}
-    return _cached(repo, files, weights) or _download(repo, files, weights)
+    return _cached(repo, weights) or _download(repo, weights)
 
 
-def _cached(repo: str, files: dict[str, Any], weights: bool) -> str | None:
+def _cached(repo: str, weights: bool) -> str | None:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        folder = snapshot_download(repo, local_files_only=True, **files)
-    except errors.IncompleteSnapshotError as error:
-        folder = error.snapshot_path  # other tools leave out files that don't matter here
-    except errors.LocalEntryNotFoundError:
+        folder = snapshot_download(repo, local_files_only=True, allow_patterns=_NEEDED_IF_PUBLISHED)
+    except (errors.IncompleteSnapshotError, errors.LocalEntryNotFoundError):
         return None
     except errors.HFValidationError as error:
         raise ConfigError(f"The model '{repo}' is neither a folder nor a Hub id. {error}") from None
@@ -57,12 +60,13 @@ def _has_weights(folder: Path) -> bool:
     return all((folder / shard).is_file() for shard in set(shards))
 
 
-def _download(repo: str, files: dict[str, Any], weights: bool) -> str:
+def _download(repo: str, weights: bool) -> str:
     from huggingface_hub import errors, model_info, snapshot_download
 
+    patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
     try:
         model_info(repo, timeout=_HUB_TIMEOUT)  # the download asks the same, but would wait for ever
-        folder = snapshot_download(repo, **files)
+        folder = snapshot_download(repo, allow_patterns=patterns, ignore_patterns="*/*")
     except errors.GatedRepoError:
         raise ConfigError(
             f"The model '{repo}' is gated. Accept its terms on the Hugging Face Hub, then run: hf auth login"

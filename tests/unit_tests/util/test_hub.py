@@ -62,7 +62,8 @@ def test_paths_that_hold_no_model_are_refused(tmp_path):
 
 
 class FakeHub(http.server.BaseHTTPRequestHandler):
-    FILES = ("config.json", "tokenizer.json", "model.safetensors", "own.py", "model.bin", "onnx/config.json")
+    WANTED = ("chat_template.jinja", "config.json", "model.safetensors", "own.py", "tokenizer.json")
+    FILES = (*WANTED, "model.bin", "onnx/config.json")
 
     def do_GET(self):
         status, code, body = 200, "", {"id": "org/model", "sha": COMMIT}
@@ -100,6 +101,9 @@ for name, weights in [("model", False), ("model", True), ("missing", True), ("ga
         print(*sorted(os.listdir(resolve_model("org/" + name, weights))))
     except ValueError as error:
         print(error)
+template = os.path.join(resolve_model("org/model"), "chat_template.jinja")
+os.remove(template)  # as an interrupted download leaves it
+print(*sorted(os.listdir(resolve_model("org/model"))))
 """
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
@@ -113,7 +117,7 @@ for name, weights in [("model", False), ("model", True), ("missing", True), ("ga
             [sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=120
         )
         hub.shutdown()
-    small, whole, missing, gated, down = run.stdout.splitlines()
-    assert small == "config.json own.py tokenizer.json"
-    assert whole == "config.json model.safetensors own.py tokenizer.json"
+    small, whole, missing, gated, down, mended = run.stdout.splitlines()
+    assert small == "chat_template.jinja config.json own.py tokenizer.json"
+    assert whole == mended == " ".join(FakeHub.WANTED)
     assert "Check the name" in missing and "is gated" in gated and "didn't deliver" in down
