@@ -1,8 +1,10 @@
 """`DISTRIBUTED_BACKEND` and the launcher choose the runtime."""
 
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +12,7 @@ from forge.controller import ForgeActor
 from forge.controller.provisioner import init_provisioner
 from forge.errors import ConfigError
 from forge.runtime.cluster import runtime_name
+from forge.runtime.ray_head import offline_env
 from forge.types import LauncherConfig, ProvisionerConfig
 
 
@@ -79,3 +82,17 @@ asyncio.run(main())
 """
     env = {"DISTRIBUTED_BACKEND": "YuanRong", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=os.environ | env).returncode == 0
+
+
+def test_a_private_ray_cluster_asks_no_cloud_where_it_runs(tmp_path, monkeypatch):
+    """Fails if Ray changes the private rule that `offline_env` relies on."""
+    from ray._common.usage import usage_lib
+
+    asked = []
+    monkeypatch.setattr(usage_lib, "get_cloud_from_metadata_requests", lambda: asked.append(True))
+    caller = Path(sys.modules["ray"].__file__).parent / "dashboard/modules/usage_stats/usage_stats_head.py"
+    [name] = re.findall(r'get_cluster_config_to_report\(\s*os.path.expanduser\("~/(.*)"', caller.read_text())
+    usage_lib.get_cluster_config_to_report(str(tmp_path / name))
+    assert len(asked) == 1
+    usage_lib.get_cluster_config_to_report(str(Path(offline_env(tmp_path)["HOME"], name)))
+    assert len(asked) == 1
