@@ -50,5 +50,12 @@ class ReplicaDiedError(ForgeError):
     """A process died or hung while it had the call."""
 
 
+class ActorBrokenError(ForgeError):
+    """An actor's process lives, but will never work again. Its mesh is given up as if it had died.
+
+    The message is worded to follow the process's name.
+    """
+
+
 class ServiceUnavailableError(ForgeError):
     """No replica can take the call."""

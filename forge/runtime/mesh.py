@@ -15,7 +15,7 @@ from forge.runtime.cluster import driver_address, job_has_several_hosts, runtime
 from forge.runtime.lifeline import Lifelines
 from forge.runtime.loop import in_background
 from forge.runtime.ranks import Place
-from forge.runtime.wire import Reply, unwrap
+from forge.runtime.wire import Reply, breakage, unwrap
 from forge.util.logging import get_logger
 from forge.util.pickling import dumps
 
@@ -180,6 +180,8 @@ class Mesh:
             return
         if error := sent.exception():
             self.fail(f"died: {self._describe(rank)} {self._ranks[rank][0].explain(error)}")
+        elif reason := breakage(sent.result()):
+            self.fail(f"died: {self._describe(rank)} {reason}")
         elif call in self._calls:
             call.replies[rank] = reply = sent.result()
             if len(call.replies) == call.expected:

@@ -5,20 +5,29 @@ import pickle
 import traceback
 from typing import Any
 
-from forge.errors import ForgeError, RemoteError
+from forge.errors import ActorBrokenError, ForgeError, RemoteError
 from forge.util.pickling import dumps
 
 Reply = tuple[bool, bytes]
 """Whether the call succeeded, and its pickled value or error."""
 
+_BROKEN = b"broken:"  # no pickle begins like this
+
 
 def failure(error: BaseException) -> Reply:
     """Only a class and text are sent, because an exception itself may not survive pickling."""
+    if isinstance(error, ActorBrokenError):
+        return False, _BROKEN + str(error).encode()
     kind = type(error)
     if not isinstance(error, ForgeError):
         kind = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     trace = "".join(traceback.format_exception(error)).rstrip()
     return False, dumps((kind, type(error).__name__, str(error), trace))
+
+
+def breakage(reply: Reply) -> str | None:
+    """The message, if the call raised `ActorBrokenError`. Such a reply is not for `unwrap`."""
+    return reply[1].removeprefix(_BROKEN).decode() if reply[1].startswith(_BROKEN) else None
 
 
 def unwrap(reply: Reply, where: str) -> Any:

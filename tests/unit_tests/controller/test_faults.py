@@ -11,7 +11,7 @@ import pytest
 
 from forge.controller import endpoint
 from forge.controller.service import replica
-from forge.errors import ReplicaDiedError, ServiceUnavailableError
+from forge.errors import ActorBrokenError, ReplicaDiedError, ServiceUnavailableError
 from tests.processes import alive, until
 from tests.unit_tests.controller.toys import Toy, block_while, column, die, reaches, strike
 
@@ -49,6 +49,19 @@ async def test_one_dead_rank_takes_its_peers_and_their_children_along(separate):
     [status] = await reaches(service, state=["healthy"], restarts=[1])
     assert f"rank 1 (pid {ranks[1]} on" in status["error"]
     assert not any(map(alive, [*ranks, *children.values()]))
+
+
+async def test_a_replica_that_finds_itself_broken_is_replaced(runtime):
+    def work(actor, broken):
+        if actor.identity == broken:
+            raise ActorBrokenError("lost its engine")
+        return actor.value
+
+    service = await Toy.as_service()
+    await service.set.fanout("current")
+    assert await service.run.route(work, await service.who.route()) == "current"
+    [status] = await reaches(service, restarts=[1])
+    assert status["error"].endswith(") lost its engine.")
 
 
 async def test_a_dead_actor_stays_dead_and_says_why(separate):
