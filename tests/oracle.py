@@ -6,7 +6,9 @@ from transformers import AutoModelForCausalLM
 
 
 def reference_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
 
 
 def distributions(model, prompt_ids, token_ids, temperature=1.0):

@@ -28,21 +28,28 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def load_model_config(folder: str, trust_remote_code: bool = False) -> Any:
-    return _load(transformers.AutoConfig, folder, trust_remote_code)
+    config = _load(transformers.AutoConfig, folder, trust_remote_code)
+    if getattr(config, "quantization_config", None):
+        raise ConfigError(f"The model in {folder} is quantized. Use its bf16 or fp32 release.")
+    return config
 
 
 def load_tokenizer(folder: str, trust_remote_code: bool = False) -> Any:
-    return _load(transformers.AutoTokenizer, folder, trust_remote_code)
+    # Otherwise Mistral's models lose their chat template wherever vLLM has installed mistral_common.
+    return _load(transformers.AutoTokenizer, folder, trust_remote_code, mistral_format=False)
 
 
 def load_model(folder: str, dtype: torch.dtype | str, trust_remote_code: bool = False) -> Any:
     """The model on the CPU, without dropout: it would make the trainer disagree with the sampler."""
     transformers.utils.logging.disable_progress_bar()
+    text_config = load_model_config(folder, trust_remote_code).get_text_config()
+    caps_scores = getattr(text_config, "attn_logit_softcapping", None)  # which fused attention leaves out
     model, report = _load(
         transformers.AutoModelForCausalLM,
         folder,
         trust_remote_code,
         dtype=dtype,
+        attn_implementation="eager" if caps_scores else None,
         use_safetensors=True,  # the other format is a pickle
         output_loading_info=True,
     )
@@ -67,6 +74,13 @@ def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         first_names.setdefault(id(tensor), (name, tensor.detach()))
     return dict(first_names.values())
+
+
+def as_stored(model: Any, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """A weight as a model's files hold it. Loading renames some, and stacks a mixture's experts."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, {name: tensor})
 
 
 def is_tuned(config: Any) -> bool:

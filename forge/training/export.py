@@ -41,6 +41,8 @@ def export_model(engine: TrainingEngine, folder: Path) -> None:
             model.config.dtype = torch.float32  # it has noted the live model's, which LoRA keeps in bf16
             model.config.save_pretrained(partial)
         load_tokenizer(engine.folder, config.trust_remote_code).save_pretrained(partial)
+        for path in Path(engine.folder).glob("*processor_config.json"):  # of models that also take images
+            shutil.copyfile(path, partial / path.name)
     except (OSError, SafetensorError) as error:
         shutil.rmtree(partial, ignore_errors=True)
         raise CheckpointError(f"Can't write the model to {folder}: {error}. Free some space.") from error

@@ -26,6 +26,11 @@ class Adapters:
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         if any(layer in ends for layer in self._layers.values()):
             raise ConfigError("lora.target_modules: the embeddings and the output head can't be adapted.")
+        if not all(isinstance(layer, peft.tuners.lora.Linear) for layer in self._layers.values()):
+            raise ConfigError(
+                "lora.target_modules: only linear layers can be adapted, and not a mixture's experts. "
+                "Name the attention layers, such as [q_proj, k_proj, v_proj, o_proj]."
+            )
         self._scaling = config.alpha / config.r
         self._transposed = any(layer.fan_in_fan_out for layer in self._layers.values())  # GPT-2's layout
 

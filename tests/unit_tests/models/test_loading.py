@@ -1,8 +1,14 @@
+import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
+from safetensors.torch import load_file
 
-from forge.models.loading import load_model, load_skeleton
+from forge.errors import ConfigError
+from forge.models.loading import as_stored, load_model, load_skeleton, named_weights
+from tests.oracle import reference_model
 
 
 def test_threads_that_load_at_once_each_get_their_own_dtype_and_a_tied_head(tiny_model):
@@ -14,3 +20,27 @@ def test_threads_that_load_at_once_each_get_their_own_dtype_and_a_tied_head(tiny
         )
     assert [model.dtype for model in models] == [dtype or torch.float32 for dtype in dtypes]
     assert all(model.lm_head.weight is model.model.embed_tokens.weight for model in models)
+
+
+def test_a_quantized_model_is_refused(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "fp8")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    with pytest.raises(ConfigError, match="is quantized"):
+        load_model(str(folder), torch.float32)
+
+
+def test_a_cap_on_attention_scores_is_applied(tiny_model):
+    folder, tokens = tiny_model("gemma2", attn_logit_softcapping=0.1), torch.arange(3, 20)[None]
+    logits = load_model(folder, torch.float32)(tokens).logits
+    torch.testing.assert_close(logits, reference_model(folder)(tokens).logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "mixtral"])
+def test_weights_turn_back_into_what_the_files_hold(tiny_model, family):
+    """Fails if transformers changes the internal function that does this."""
+    folder, stored = tiny_model(family), {}
+    skeleton = load_skeleton(folder)
+    for name, tensor in named_weights(load_model(folder, torch.float32)).items():
+        stored |= as_stored(skeleton, name, tensor)
+    torch.testing.assert_close(stored, load_file(f"{folder}/model.safetensors"), atol=0, rtol=0)

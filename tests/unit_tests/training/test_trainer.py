@@ -11,11 +11,11 @@ from transformers import AutoModelForCausalLM
 from forge.actors.generator import Generator
 from forge.actors.reference_model import ReferenceModel
 from forge.actors.trainer import RLTrainer
-from forge.errors import CheckpointError, DataError, WeightsError
+from forge.errors import CheckpointError, ConfigError, DataError, WeightsError
 from forge.types import Episode
 from tests.episodes import random_episodes
 from tests.oracle import assert_sampled_from, logprobs, reference_model
-from tests.tiny import FAMILIES
+from tests.tiny import FAMILIES, save_tiny_model
 from tests.trainers import OpenTrainer, assert_same_tensors
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -184,6 +184,14 @@ async def test_lora_trains_syncs_and_exports_adapters_alone(tiny_model, tmp_path
     )
 
 
+async def test_lora_on_a_mixture_takes_attention_and_refuses_the_experts(tiny_model):
+    model = tiny_model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+    with pytest.raises(ConfigError, match="Name the attention layers"):
+        await RLTrainer.as_actor(model, lora={"r": 2})
+    trainer = await RLTrainer.as_actor(model, lora={"r": 2, "target_modules": ["q_proj", "o_proj"]})
+    assert (await trainer.train_step.call_one(random_episodes(0)))["grad_norm"] > 0
+
+
 async def test_checkpoints_are_pruned_and_restore_everything(tiny_model, tmp_path):
     settings = {
         "checkpoint": {"enable": True, "folder": str(tmp_path), "interval": 1},
@@ -203,6 +211,13 @@ async def test_checkpoints_are_pruned_and_restore_everything(tiny_model, tmp_pat
     stranger = await RLTrainer.as_actor(tiny_model("qwen2"))
     with pytest.raises(CheckpointError, match="from another model"):
         await stranger.load_checkpoint.call(str(tmp_path / "step-00000003"))
+
+
+async def test_an_export_keeps_the_processors_settings(tmp_path):
+    base = save_tiny_model(tmp_path / "base")
+    (tmp_path / "base" / "preprocessor_config.json").write_text('{"size": 3}')
+    await (await RLTrainer.as_actor(base)).export_model.call(str(tmp_path / "model"))
+    assert (tmp_path / "model" / "preprocessor_config.json").read_text() == '{"size": 3}'
 
 
 async def test_a_merged_export_loads_in_fp32_whatever_the_trainer_computed_in(tiny_model, tmp_path):
