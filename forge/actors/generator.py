@@ -16,7 +16,7 @@ from forge.controller.options import Options
 from forge.errors import ConfigError
 from forge.generation.adapter import MergedAdapter
 from forge.generation.codec import Codec
-from forge.generation.config import EngineArgs, GeneratorConfig
+from forge.generation.config import GeneratorConfig
 from forge.generation.protocol import Engine, Weights
 from forge.generation.pytorch.engine import PytorchEngine
 from forge.generation.vllm.engine import VllmEngine
@@ -48,13 +48,12 @@ class Generator(ModelActor):
         settings = {"engine_args": engine_args, "sampling_params": sampling_params}
         self._config = parse(GeneratorConfig, {"engine": engine, "update_mode": update_mode, **settings})
         args, device = self._config.engine_args, self._join_ranks()
-        if self._shares_gpu:  # vLLM would take nearly all of it
-            args = EngineArgs(**{"gpu_memory_utilization": 0.3} | args.model_dump(exclude_unset=True))
         self._folder = resolve_model(args.model)
         self._codec = Codec(self._folder, self._config)
-        self._expected = named_weights(load_skeleton(self._folder, args.trust_remote_code))
+        skeleton = load_skeleton(self._folder, args.trust_remote_code)
+        self._expected = named_weights(skeleton)
         self._engine: Engine = (
-            VllmEngine(self._folder, args, list(self._expected), device)
+            VllmEngine(self._folder, skeleton, args, device, self._shares_gpu)
             if self._config.choose_engine(self.world_size, device.type == "cuda") == "vllm"
             else PytorchEngine(self._folder, args, self._codec.tokenizer.decode, device)
         )

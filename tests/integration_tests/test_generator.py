@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import uuid
 
+import psutil
 import pytest
 import torch
 
@@ -57,7 +58,7 @@ def actors(request, tiny_model):
     placement = {"with_gpus": with_gpus, "gpu_group": "shared"}
     args = {"model": tiny_model("qwen3"), "dtype": "float32", "tensor_parallel_size": procs}
     starting = [
-        AnyMode.options(procs, **placement).as_service(engine, args | {"gpu_memory_utilization": 0.3}),
+        AnyMode.options(procs, **placement).as_service(engine, args),
         AnyWeights.options(**placement).as_actor(tiny_model("qwen3"), dtype="float32"),
     ]
     yield asyncio.run(together(starting))
@@ -221,3 +222,16 @@ async def test_an_adapter_is_merged_into_the_initial_weights(policy, tiny_model,
     assert_sampled_from(reference_model(tmp_path / "merged"), completions)
     with pytest.raises(AssertionError):
         assert_sampled_from(reference_model(tiny_model("qwen3")), completions)
+
+
+async def test_a_replica_is_replaced_when_its_engine_dies(policy, push):
+    version, model = await push(1)
+    await policy.update_weights.fanout(version)
+    [before] = await policy.status()
+    running = asyncio.create_task(policy.generate.route("Hello", ENDLESS | {"n": 32}))
+    await policy.generate.route("Hello", {"max_tokens": 2})  # by now the other has begun
+    rank = psutil.Process(before["pids"][0])
+    next((child for child in rank.children() if "EngineCor" in child.name()), rank).kill()
+    assert_sampled_from(model, (await running)[:2], tolerance=1e-3)
+    [after] = await policy.status()
+    assert (after["restarts"], after["version"]) == (before["restarts"] + 1, version)

@@ -1,9 +1,9 @@
 """Rank 0 runs vLLM, which starts a worker for each rank of the replica. The others only relay results."""
 
 import asyncio
+import contextlib
 import functools
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
@@ -11,36 +11,35 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from forge.errors import ConfigError
+from forge.errors import ActorBrokenError, ConfigError
 from forge.generation.config import EngineArgs
 from forge.generation.protocol import Request, Sample, Weights, half_loaded, with_version
 from forge.generation.vllm import worker
-from forge.models.loading import compute_dtype
+from forge.generation.vllm.startup import check_updatable, start_vllm
 
 _RPC_SECONDS = 1800
-_ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOGGING_LEVEL": "WARNING",
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # the trainer may share these cores
-}
 
 
 class VllmEngine:
-    def __init__(self, folder: str, args: EngineArgs, names: list[str], device: torch.device) -> None:
-        """`names` are the model's weights. With several ranks, the default process group must span them."""
+    def __init__(
+        self, folder: str, skeleton: Any, args: EngineArgs, device: torch.device, shares_gpu: bool
+    ) -> None:
+        """With several ranks, the default process group must span them."""
+        check_updatable(folder, skeleton, device)
         self.version: int | None = None
-        self._names = names
+        self._skeleton = skeleton
         self._ranks = args.tensor_parallel_size
         self._rank = dist.get_rank() if self._ranks > 1 else 0
-        self._llm = _start(folder, args, device) if self._rank == 0 else None
+        self._llm = start_vllm(folder, args, device, shares_gpu) if self._rank == 0 else None
         self._running: set[asyncio.Future[Any]] = set()
         self._admitting = asyncio.Event()
         self._admitting.set()
         self._broken: Exception | None = None
 
     async def generate(self, key: str, requests: list[Request]) -> list[list[Sample]]:
+        for temperature in {request.params.temperature for request in requests}:
+            if temperature and not 0.01 <= temperature <= 2:  # below that, it would quietly use 0.01
+                raise ConfigError(f"vLLM takes a temperature of 0, or from 0.01 to 2, not {temperature:g}.")
         if not self._llm:
             return [[] for _ in requests]
         while not self._admitting.is_set():
@@ -52,7 +51,8 @@ class VllmEngine:
         tasks = [task for group in groups for task in group]
         self._running.update(tasks)
         try:
-            await asyncio.gather(*tasks)
+            with self._watched():
+                await asyncio.gather(*tasks)
             return [[task.result() for task in group] for group in groups]
         finally:
             self._running.difference_update(tasks)
@@ -64,23 +64,40 @@ class VllmEngine:
         try:
             if drain and self._running:
                 await asyncio.wait(self._running)
-            if self._llm:
-                # Clearing the cache makes running requests recompute their keys with the new weights.
-                await self._llm.pause_generation(mode="keep", clear_cache=True)
-            self._broken = half_loaded(version)
-            await self._on_workers(functools.partial(worker.load, weights, self._names), raise_any=True)
-            self.version, self._broken = version, None
+            with self._watched():
+                await self._swap(weights, version)
         finally:
-            if self._llm:
-                await self._llm.resume_generation()
             self._admitting.set()
 
     async def inspect(self, function: Callable[[torch.nn.Module, dict[str, Any]], Any]) -> Any:
-        return await self._on_workers(functools.partial(worker.inspect, function), raise_any=False)
+        with self._watched():
+            return await self._on_workers(functools.partial(worker.inspect, function), raise_any=False)
 
     async def close(self) -> None:
         if self._llm:
             self._llm.shutdown(timeout=3)
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        """vLLM's processes can die while this one lives, and it never starts them again."""
+        try:
+            yield
+        except Exception as error:
+            if self._llm and self._llm.errored:
+                raise ActorBrokenError("lost its vLLM engine, whose log is above") from error
+            raise
+
+    async def _swap(self, weights: Weights, version: int) -> None:
+        try:
+            if self._llm:
+                # Clearing the cache makes running requests recompute their keys with the new weights.
+                await self._llm.pause_generation(mode="keep", clear_cache=True)
+            self._broken = half_loaded(version)
+            await self._on_workers(functools.partial(worker.load, weights, self._skeleton), raise_any=True)
+            self.version, self._broken = version, None
+        finally:
+            if self._llm:
+                await self._llm.resume_generation()
 
     async def _sample(self, name: str, request: Request, index: int) -> Sample:
         """A request for each sample, so that each has its own seed. The prefix cache shares their prompt."""
@@ -126,26 +143,3 @@ class VllmEngine:
             if error:
                 raise error
         return outcomes[self._rank][0]
-
-
-def _start(folder: str, args: EngineArgs, device: torch.device) -> Any:
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-    from vllm import AsyncEngineArgs
-    from vllm.v1.engine.async_llm import AsyncLLM
-
-    settings: dict[str, Any] = {"disable_log_stats": True, "enforce_eager": device.type == "cpu"}
-    if device.type == "cpu":  # there, vLLM would take most of the memory
-        settings["kv_cache_memory_bytes"] = 1 << 30
-    settings |= args.model_dump(exclude_unset=True, exclude_none=True) | {
-        "model": folder,
-        "dtype": str(compute_dtype(args.dtype, device)).removeprefix("torch."),
-        "worker_extension_cls": f"{worker.__name__}.{worker.WorkerExtension.__name__}",
-        "logprobs_mode": "processed_logprobs",  # of the distribution that is really drawn from
-        "generation_config": "vllm",  # not the sampling defaults that ship with the model
-    }
-    try:
-        engine_args = AsyncEngineArgs(**settings)
-    except TypeError as error:
-        raise ConfigError(f"engine_args: {error}") from None
-    return AsyncLLM.from_engine_args(engine_args)

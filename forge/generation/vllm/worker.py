@@ -1,8 +1,13 @@
 """What Forge adds to each of vLLM's workers."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
+from torch import Tensor
+
+from forge.generation.protocol import Weights
+from forge.models.loading import as_stored, named_weights
 
 
 class WorkerExtension:
@@ -19,9 +24,15 @@ class WorkerExtension:
                 return cloudpickle.dumps((None, RuntimeError(repr(error))))
 
 
-def load(weights: Any, names: list[str], worker: Any) -> None:
+def load(weights: Weights, skeleton: Any, worker: Any) -> None:
+    """`skeleton` comes ready made, because vLLM patches the constructors of transformers in its workers."""
     # Always the whole model: reloading part of a fused layer corrupts it.
-    worker.reload_weights(weights_iterator=((name, weights.tensor(name)) for name in names))
+    worker.reload_weights(weights_iterator=in_stored_form(skeleton, weights.tensor))
+
+
+def in_stored_form(skeleton: Any, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    for name in named_weights(skeleton):
+        yield from as_stored(skeleton, name, read(name)).items()
 
 
 def inspect(function: Any, worker: Any) -> Any:

@@ -1,0 +1,76 @@
+"""Start vLLM with the settings that Forge depends on, for a model whose weights it can take."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from forge.errors import ConfigError
+from forge.generation.config import EngineArgs
+from forge.generation.vllm import worker
+from forge.models.loading import compute_dtype, context_length, load_model_config, named_weights
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # the trainer may share these cores
+}
+_AS_MUCH_AS_FITS = -1
+
+
+def start_vllm(folder: str, args: EngineArgs, device: torch.device, shares_gpu: bool) -> Any:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    from vllm import AsyncEngineArgs
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    model_config = load_model_config(folder, args.trust_remote_code)
+    required = {
+        "model": folder,
+        "dtype": str(compute_dtype(args.dtype, device)).removeprefix("torch."),
+        "max_model_len": context_length(model_config, args.max_model_len)
+        if args.max_model_len
+        else _AS_MUCH_AS_FITS,
+        "worker_extension_cls": f"{worker.__name__}.{worker.WorkerExtension.__name__}",
+        "logprobs_mode": "processed_logprobs",  # of the distribution that is really drawn from
+        "generation_config": "vllm",  # not the sampling defaults that ship with the model
+    }
+    given = args.model_dump(exclude_unset=True, exclude_none=True)
+    try:
+        engine_args = AsyncEngineArgs(**_defaults(args, device, shares_gpu) | given | required)
+    except TypeError as error:
+        raise ConfigError(f"engine_args: {error}") from None
+    return AsyncLLM.from_engine_args(engine_args)
+
+
+def check_updatable(folder: str, skeleton: Any, device: torch.device) -> None:
+    """Refuse a model that vLLM would load once, and then get wrong in an update without saying so."""
+    in_files: dict[str, list[int]] = {}
+    for path in Path(folder).glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            in_files |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    for name, tensor in worker.in_stored_form(skeleton, named_weights(skeleton).__getitem__):
+        if device.type == "cpu" and ".experts." in name:  # it packs them for its kernel only the first time
+            raise ConfigError(
+                "On a CPU, vLLM can't update a mixture of experts. Set policy.engine to pytorch."
+            )
+        # The files of GPT-2 and its like leave out the first part of a name.
+        if in_files.get(name, in_files.get(name.partition(".")[2])) != list(tensor.shape):
+            raise ConfigError(
+                f"The files in {folder} don't hold {name} as transformers would save it, so vLLM couldn't "
+                "take an update. Set policy.engine to pytorch."
+            )
+
+
+def _defaults(args: EngineArgs, device: torch.device, shares_gpu: bool) -> dict[str, Any]:
+    """Left alone, vLLM takes nearly all the memory that it finds free."""
+    defaults: dict[str, Any] = {"disable_log_stats": True}
+    if device.type == "cpu":
+        defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
+    elif shares_gpu:  # with a fixed cache it doesn't measure the free memory, which the others keep changing
+        defaults |= {"gpu_memory_utilization": 0.3, "kv_cache_memory_bytes": args.kv_cache_memory_bytes}
+    return defaults
