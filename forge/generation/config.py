@@ -70,7 +70,7 @@ class EngineArgs(Settings):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """`auto` is bf16 where the hardware is fast at it, otherwise fp32."""
     max_model_len: int | None = Field(None, ge=2)
-    """The most tokens in a prompt and its sample together. By default, the model's own limit."""
+    """The most tokens in a prompt and its sample. By default the model's limit, if vLLM has room for it."""
     max_num_seqs: int = Field(256, ge=1)
     """The most samples in one decode step."""
     max_num_batched_tokens: int = Field(4096, ge=1)

@@ -55,6 +55,7 @@ def offline_env(folder: Path) -> dict[str, str]:
 
 def _hold() -> None:
     parent = os.environ.get("RAY_TMPDIR", "/tmp")  # under a long TMPDIR, Ray's socket paths wouldn't fit
+    os.makedirs(parent, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="forge-", dir=parent, ignore_cleanup_errors=True) as folder:
         os.environ.update(offline_env(Path(folder)))
         answer, sys.stdout = sys.stdout, sys.stderr

@@ -1,9 +1,8 @@
 """Rank 0 runs vLLM, which starts a worker for each rank of the replica. The others only relay results."""
 
 import asyncio
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import cloudpickle
@@ -51,8 +50,7 @@ class VllmEngine:
         tasks = [task for group in groups for task in group]
         self._running.update(tasks)
         try:
-            with self._watched():
-                await asyncio.gather(*tasks)
+            await self._watch(asyncio.gather(*tasks))
             return [[task.result() for task in group] for group in groups]
         finally:
             self._running.difference_update(tasks)
@@ -64,28 +62,29 @@ class VllmEngine:
         try:
             if drain and self._running:
                 await asyncio.wait(self._running)
-            with self._watched():
-                await self._swap(weights, version)
+            await self._watch(self._swap(weights, version))
         finally:
             self._admitting.set()
 
     async def inspect(self, function: Callable[[torch.nn.Module, dict[str, Any]], Any]) -> Any:
-        with self._watched():
-            return await self._on_workers(functools.partial(worker.inspect, function), raise_any=False)
+        on_worker = functools.partial(worker.inspect, function)
+        return await self._watch(self._on_workers(on_worker, raise_any=False))
 
     async def close(self) -> None:
         if self._llm:
             self._llm.shutdown(timeout=3)
 
-    @contextlib.contextmanager
-    def _watched(self) -> Iterator[None]:
-        """vLLM's processes can die while this one lives, and it never starts them again."""
+    async def _watch(self, work: Awaitable[Any]) -> Any:
+        """vLLM's processes can die while this one lives. Its calls then fail, or never end."""
+        task = asyncio.ensure_future(work)
         try:
-            yield
-        except Exception as error:
-            if self._llm and self._llm.errored:
-                raise ActorBrokenError("lost its vLLM engine, whose log is above") from error
-            raise
+            while not task.done():
+                await asyncio.wait([task], timeout=1)
+                if self._llm and self._llm.errored:
+                    raise ActorBrokenError("lost its vLLM engine, whose log is above")
+            return task.result()
+        finally:
+            task.cancel()
 
     async def _swap(self, weights: Weights, version: int) -> None:
         try:

@@ -11,6 +11,9 @@ from forge.errors import ConfigError
 from forge.generation.config import EngineArgs
 from forge.generation.vllm import worker
 from forge.models.loading import compute_dtype, context_length, load_model_config, named_weights
+from forge.util.logging import get_logger
+
+logger = get_logger(__name__)
 
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -28,13 +31,11 @@ def start_vllm(folder: str, args: EngineArgs, device: torch.device, shares_gpu: 
     from vllm import AsyncEngineArgs
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    model_config = load_model_config(folder, args.trust_remote_code)
+    context = context_length(load_model_config(folder, args.trust_remote_code), args.max_model_len)
     required = {
         "model": folder,
         "dtype": str(compute_dtype(args.dtype, device)).removeprefix("torch."),
-        "max_model_len": context_length(model_config, args.max_model_len)
-        if args.max_model_len
-        else _AS_MUCH_AS_FITS,
+        "max_model_len": context if args.max_model_len else _AS_MUCH_AS_FITS,
         "worker_extension_cls": f"{worker.__name__}.{worker.WorkerExtension.__name__}",
         "logprobs_mode": "processed_logprobs",  # of the distribution that is really drawn from
         "generation_config": "vllm",  # not the sampling defaults that ship with the model
@@ -44,7 +45,14 @@ def start_vllm(folder: str, args: EngineArgs, device: torch.device, shares_gpu: 
         engine_args = AsyncEngineArgs(**_defaults(args, device, shares_gpu) | given | required)
     except TypeError as error:
         raise ConfigError(f"engine_args: {error}") from None
-    return AsyncLLM.from_engine_args(engine_args)
+    llm = AsyncLLM.from_engine_args(engine_args)
+    if (fits := llm.model_config.max_model_len) < context:
+        logger.warning(
+            "vLLM takes sequences of up to %d tokens, not the model's %d. A larger cache may allow more.",
+            fits,
+            context,
+        )
+    return llm
 
 
 def check_updatable(folder: str, skeleton: Any, device: torch.device) -> None:
@@ -61,8 +69,8 @@ def check_updatable(folder: str, skeleton: Any, device: torch.device) -> None:
         # The files of GPT-2 and its like leave out the first part of a name.
         if in_files.get(name, in_files.get(name.partition(".")[2])) != list(tensor.shape):
             raise ConfigError(
-                f"The files in {folder} don't hold {name} as transformers would save it, so vLLM couldn't "
-                "take an update. Set policy.engine to pytorch."
+                f"Forge can't match {name} to the files in {folder}, so vLLM couldn't take an update. "
+                "Set policy.engine to pytorch."
             )
 
 
