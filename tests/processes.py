@@ -66,3 +66,4 @@ async def running_driver(launcher=None, **env):
         if driver.returncode is None:
             driver.kill()
         await until(lambda: driver.returncode is not None)
+        driver.stdin.close()

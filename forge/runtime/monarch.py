@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import contextlib
 import functools
+import itertools
 import os
 import re
 import signal
@@ -11,7 +12,7 @@ import socket
 from typing import Any
 
 import monarch.actor
-from monarch.actor import Actor, ProcMesh, default_bootstrap_cmd, endpoint, this_host
+from monarch.actor import Actor, Channel, ProcMesh, default_bootstrap_cmd, endpoint, this_host
 
 from forge.runtime.base import Host, Procs, Runtime
 from forge.runtime.loop import in_background
@@ -21,6 +22,8 @@ from forge.runtime.worker import Worker
 from forge.util.logging import get_logger
 
 logger = get_logger(__name__)
+
+_READERS = 8  # of a mesh's replies; each read is a trip to another thread, so one alone falls behind
 
 
 class MonarchRuntime(Runtime):
@@ -43,39 +46,61 @@ class _ThisHost(Host):
 
 
 class _WorkerActor(Actor):
-    def __init__(self) -> None:
+    def __init__(self, replies: Any) -> None:
         self._worker = Worker()
+        self._replies = replies
+
+    @endpoint(instrument=False)
+    async def handle(self, ticket: int, message: tuple[Any, ...]) -> None:
+        """Returns at once, so calls overlap."""
+        in_background(self._answer(ticket, message))
 
     @endpoint(explicit_response_port=True, instrument=False)
-    async def handle(self, port: Any, message: tuple[Any, ...]) -> None:
-        """Returns at once, so calls overlap. `concurrent_endpoint` would do the same, more slowly."""
-        in_background(self._answer(port, message))
+    async def never_answer(self, port: Any) -> None:
+        """A call of this ends only with the process, and then tells how."""
 
-    async def _answer(self, port: Any, message: tuple[Any, ...]) -> None:
+    async def _answer(self, ticket: int, message: tuple[Any, ...]) -> None:
         try:
-            port.send(await self._worker.handle(message))
+            self._replies.send((ticket, await self._worker.handle(message)))
         except Exception as error:  # of the sending: the worker raises none
-            port.send(failure(error))
+            self._replies.send((ticket, failure(error)))
 
 
 class WorkerMesh(Procs):
+    """All replies share one channel. A Monarch call opens its own, and leaks a kilobyte for it."""
+
     def __init__(self, procs: ProcMesh) -> None:
         self._procs = procs
         _shut_down_patiently_at_exit()
-        actors = procs.spawn("forge", _WorkerActor)
+        self._port, replies = Channel[tuple[int, Reply] | None].open()
+        actors = procs.spawn("forge", _WorkerActor, self._port)
         self._endpoints = [actors.slice(procs=index).handle for index in range(procs.size())]
+        self._tickets = itertools.count()
+        self._waiting: dict[int, asyncio.Future[Reply]] = {}
+        self._death: Exception | None = None
+        for _ in range(_READERS):
+            in_background(self._deliver(replies))
+        self._vigil = in_background(self._await_death(actors))
 
     def send(self, index: int, message: tuple[Any, ...]) -> asyncio.Future[Reply]:
+        ticket, reply = next(self._tickets), asyncio.get_running_loop().create_future()
         try:
-            return self._endpoints[index].call_one(message).as_asyncio()
-        except Exception as error:  # a mesh that is known to be dead refuses at once
-            refused = asyncio.get_running_loop().create_future()
-            refused.set_exception(error)
-            return refused
+            if self._death:
+                raise self._death
+            self._endpoints[index].broadcast(ticket, message)
+            self._waiting[ticket] = reply
+        except Exception as error:  # Monarch too refuses at once if it knows the mesh to be dead
+            reply.set_exception(error)
+        return reply
 
     async def stop(self) -> None:
         async def release() -> None:
-            await self._procs.stop()
+            try:
+                await self._procs.stop()
+            finally:
+                self._vigil.cancel()
+                for _ in range(_READERS):
+                    self._port.send(None)  # ends a `_deliver`
 
         await asyncio.wait([in_background(release())], timeout=1)  # a lost host would take a minute
 
@@ -84,6 +109,22 @@ class WorkerMesh(Procs):
             name = signal.Signals(int(killed[1])).name
             return f"was killed by {name}" + (", perhaps for lack of memory" if name == "SIGKILL" else "")
         return super().explain(error)
+
+    async def _deliver(self, replies: Any) -> None:
+        while answer := await replies.recv():
+            ticket, reply = answer
+            if (waiter := self._waiting.pop(ticket, None)) and not waiter.cancelled():
+                waiter.set_result(reply)
+
+    async def _await_death(self, actors: Any) -> None:
+        try:
+            await actors.never_answer.call()
+        except Exception as error:
+            self._death = error
+            for waiter in self._waiting.values():
+                if not waiter.cancelled():
+                    waiter.set_exception(error)
+            self._waiting.clear()
 
 
 @functools.cache

@@ -84,14 +84,19 @@ async def test_an_error_in_either_loop_ends_the_run(project, key):
 
 
 @slow
-async def test_a_thousand_steps_hold_no_more_than_a_few_hundred(project):
+@pytest.mark.parametrize("torchstore, growth", [(False, 10e6), (True, 50e6)])
+async def test_memory_and_descriptors_over_a_thousand_steps(project, torchstore, growth):
+    """Monarch leaks a little for each of torchstore's calls, so Forge's own bound is that without it."""
+    project.write("sitecustomize.py", "" if torchstore else "import sys; sys.modules['torchstore'] = None")
+
     def usage():
         # Pages of files don't count: the kernel drops and reloads them as it sees fit.
         readings = [(p.memory_info().rss - p.memory_info().shared, p.num_fds()) for p in project.processes]
         return [sum(column) for column in zip(*readings, strict=True)]
 
     early, late = [], []
-    with project.launch("steps=1050", "eval.every=50", "trainer.checkpoint.interval=10") as driver:
+    settings = ["steps=1050", "eval.every=50", "trainer.checkpoint.interval=10"]
+    with project.launch(*settings, PYTHONPATH=str(project.folder)) as driver:
         for step in range(200, 1001, 25):
             await project.reach(step, driver)
             (early if step <= 400 else late if step >= 800 else []).append(usage())
@@ -100,7 +105,7 @@ async def test_a_thousand_steps_hold_no_more_than_a_few_hundred(project):
         map(statistics.median, zip(*x, strict=True)) for x in (early, late)
     )
     print(f"{memory / 1e6:.0f} -> {memory_later / 1e6:.0f} MB, {files} -> {files_later} descriptors")
-    assert memory_later < memory + 30e6 and files_later <= files + 3
+    assert memory_later < memory + growth and files_later <= files + 3
 
 
 @pytest.mark.vllm

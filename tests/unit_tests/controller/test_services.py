@@ -7,6 +7,7 @@ import signal
 from collections import Counter
 from contextlib import asynccontextmanager
 
+import psutil
 import pytest
 
 from forge.controller import ForgeActor, endpoint
@@ -193,3 +194,17 @@ async def test_a_replacement_whose_state_is_lost_waits_for_a_newer_one(separate,
     assert not (await asyncio.wait([reading], timeout=4))[0]
     await service.load.fanout(tmp_path / "new")
     assert await reading == "new"
+
+
+@pytest.mark.slow
+async def test_calls_leave_no_memory_behind(use_runtime):
+    async def memory_after(calls):
+        for _ in range(calls):
+            await service.echo.route(1)
+        return sum(p.memory_info().rss - p.memory_info().shared for p in (psutil.Process(), rank))
+
+    use_runtime("monarch")
+    service = await Toy.as_service()
+    rank = psutil.Process((await service.status())[0]["pids"][0])
+    before = await memory_after(2000)
+    assert await memory_after(10_000) < before + 4e6  # with a reply port for each call, it is 15 MB
