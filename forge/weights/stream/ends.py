@@ -32,6 +32,7 @@ class BucketedWeightSender:
             buffer, description = shared
             await channel.accept()
             channel.send(use_shm=self._use_shm, size=self._size, buffer=description)
+            await channel.reply()  # once it has attached, an error here can't take the buffer from under it
             filler = _Filler(channel, buffer)
             async for name, tensor in _each(pairs):
                 await filler.add(name, tensor.detach())
@@ -106,6 +107,7 @@ class BucketedWeightReceiver:
             if opening["use_shm"] != self._use_shm:
                 raise ConfigError("The sender and the receiver must be given the same use_shm.")
             buckets = attach(opening["buffer"], 2 * opening["size"], self._use_shm, self._device).view(2, -1)
+            channel.send()
             while (message := channel.receive())["pieces"]:
                 complete = []
                 for name, dtype, shape, offset, first, count in message["pieces"]:
