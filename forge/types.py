@@ -1,9 +1,19 @@
-"""Plain data that travels between actors. Nothing here needs torch."""
+"""The plain data of a run, in the order in which it flows: row, task, completion, sample, group, episode."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-__all__ = ["Completion", "Episode", "LauncherConfig", "Message", "Prompt", "ProvisionerConfig"]
+__all__ = [
+    "Completion",
+    "Episode",
+    "Group",
+    "LauncherConfig",
+    "Message",
+    "Prompt",
+    "ProvisionerConfig",
+    "Sample",
+    "Task",
+]
 
 Message = dict[str, Any]
 """One chat turn: `{"role": ..., "content": ...}`."""
@@ -12,9 +22,35 @@ Prompt = str | list[Message] | list[int]
 """Text (used as is), chat messages or token ids."""
 
 
+@dataclass(frozen=True)
+class Row:
+    """One record of a dataset."""
+
+    index: int
+    """Its place among the file's rows, from 0. Splitting a dataset doesn't change it."""
+    prompt: str | list[Message]
+    target: Any
+    """The answer as the file has it, or None without one."""
+    columns: dict[str, Any]
+    """The whole record."""
+    source: str
+    """`file:line`; for Parquet and Hub datasets the row's number, from 1."""
+    tools: list[dict[str, Any]] | None = None
+    """The JSON schemas of the tools that the row offers, for the chat template."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """A row at its place in the run."""
+
+    row: Row
+    seed: int
+    """Derived from the run's seed and that place. Each of the task's samples derives its own from it."""
+
+
 @dataclass
 class Completion:
-    """One sample from a generator."""
+    """One call's answer from a generator."""
 
     text: str
     """Special tokens stay in; the stop token and anything from a stop string on are left out."""
@@ -29,11 +65,86 @@ class Completion:
     """The weights that it began on; None for the initial ones."""
     versions: list[int | None] = field(default_factory=list)
     """All the weights that made it, in order."""
+    kept_ids: list[list[int]] | None = None
+    """With `top_p` or `top_k`, the tokens that each draw chose among, if the engine can tell."""
+    top_logprobs: list[dict[int, float]] | None = None
+    """For each draw, the likeliest tokens with their log-probabilities, if they were asked for."""
+
+
+@dataclass
+class Sample:
+    """One attempt at a task, of one call or many, with its reward."""
+
+    prompt: str | list[Message]
+    """What the model was asked: the row's prompt, or what an environment's `reset` gave."""
+    text: str = ""
+    """The response that rewards score: the model's last turn."""
+    prompt_text: str = ""
+    """The prompt as the model saw it, chat template included."""
+    messages: list[Message] = field(default_factory=list)
+    """The turns after the prompt."""
+    stop_reason: str = "stop"
+    """`stop`, `length` (a turn was cut off), `context` (no room for another turn), `max_turns` or `error`."""
+    reward: float | None = None
+    """The weighted sum of `parts`. None until it is scored, and if it failed."""
+    parts: dict[str, float] = field(default_factory=dict)
+    """Each reward's own value by name. An environment's is called `environment`."""
+    error: str | None = None
+    """Why it has no reward."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """The events that an environment counted."""
+    versions: list[int | None] = field(default_factory=list)
+    """All the weights that made it, in order."""
+    sequences: list["Episode"] = field(default_factory=list, repr=False)
+    """Its tokens, as episodes that have no advantage yet."""
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The tokens that the model chose, over all its turns."""
+        return [
+            token
+            for episode in self.sequences
+            for index, token in enumerate(episode.token_ids)
+            if episode.loss_mask is None or episode.loss_mask[index]
+        ]
+
+    @property
+    def truncated(self) -> bool:
+        """Whether it ran out of tokens."""
+        return self.stop_reason in ("length", "context")
+
+    def episodes(self, advantage: float) -> list["Episode"]:
+        """The sample as episodes to train on."""
+        return [replace(episode, advantage=advantage) for episode in self.sequences]
+
+
+@dataclass
+class Group:
+    """A task's samples."""
+
+    task: Task
+    attempts: list[Sample]
+    """All of them in order, those that failed too."""
+
+    @property
+    def samples(self) -> list[Sample]:
+        """Those that have a reward."""
+        return [sample for sample in self.attempts if sample.reward is not None]
+
+    @property
+    def rewards(self) -> list[float]:
+        """One for each of `samples`."""
+        return [sample.reward for sample in self.attempts if sample.reward is not None]
+
+    @property
+    def all_equal(self) -> bool:
+        """Whether no sample did better than another, so that the group teaches nothing."""
+        return len(set(self.rewards)) < 2
 
 
 @dataclass
 class Episode:
-    """One scored sample, ready to train on."""
+    """One token sequence, ready to train on."""
 
     prompt_ids: list[int]
     token_ids: list[int]
@@ -51,6 +162,12 @@ class Episode:
     """The most tokens that the sample was allowed, which `dr_grpo` divides by. By default, its length."""
     ratio_to_sampler: bool = True
     """With False, the ratio is taken against the trainer's own, and `logprobs` only measure the gap."""
+    kept_ids: list[list[int]] | None = None
+    """For each token, those that the sampler chose among; empty where masked. The ratio is over these."""
+    top_logprobs: list[dict[int, float]] | None = None
+    """For each token, the sampler's likeliest ones; empty where masked. Score centering needs them."""
+    pair: int | None = None
+    """The `dpo` loss compares the two episodes with the same number. The preferred has a higher advantage."""
 
 
 @dataclass

@@ -6,7 +6,6 @@ import pickle
 import re
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, overload
 
 import xxhash
@@ -15,7 +14,7 @@ from forge.data import readers
 from forge.data.columns import Fields
 from forge.data.config import DatasetConfig
 from forge.errors import DataError
-from forge.types import Message
+from forge.types import Row
 from forge.util.logging import get_logger
 
 __all__ = ["Row"]
@@ -24,21 +23,6 @@ logger = get_logger(__name__)
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _canonical = json.JSONEncoder(sort_keys=True, default=str).encode
-
-
-@dataclass(frozen=True)
-class Row:
-    """One record of a dataset, as an environment gets it."""
-
-    index: int
-    """Its place among the file's rows, from 0. Splitting a dataset doesn't change it."""
-    prompt: str | list[Message]
-    target: Any
-    """The answer as the file has it, or None without one."""
-    columns: dict[str, Any]
-    """The whole record."""
-    source: str
-    """`file:line`; for Parquet and Hub datasets the row's number, from 1."""
 
 
 class Dataset(Sequence[Row]):

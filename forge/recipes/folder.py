@@ -11,10 +11,10 @@ import xxhash
 import yaml
 
 from forge.errors import CheckpointError
+from forge.models import checkpoint_folder
+from forge.models.checkpoint_folder import Checkpoint
 from forge.observability.records import read_metrics
 from forge.recipes.config import RUN_MARKER, RunConfig
-from forge.training import checkpoint_folder
-from forge.training.checkpoint_folder import Checkpoint
 from forge.util.hub import resolve_model
 from forge.util.logging import get_logger
 

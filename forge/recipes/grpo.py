@@ -8,6 +8,7 @@ from typing import Any
 
 from forge.data.rewards.pool import RewardPool
 from forge.errors import ReplicaDiedError, TrainingError
+from forge.models.checkpoint_folder import Checkpoint
 from forge.observability.records import read_metrics
 from forge.recipes.config import RunConfig
 from forge.recipes.folder import RunFolder
@@ -17,7 +18,6 @@ from forge.recipes.journal import open_journal
 from forge.recipes.loops import Loops
 from forge.recipes.parts import RunParts
 from forge.recipes.preflight import check_training
-from forge.training.checkpoint_folder import Checkpoint
 from forge.util.logging import get_logger
 from forge.util.tasks import together
 from forge.weights.fetcher import UnreadableVersionError

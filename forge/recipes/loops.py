@@ -11,12 +11,12 @@ import uuid
 
 from forge.actors.replay_buffer import ReplayBuffer
 from forge.errors import CheckpointError, ForgeError, TrainingError
+from forge.models.checkpoint_folder import Checkpoint
 from forge.observability.stopwatch import Stopwatch
 from forge.recipes.batches import Batch, Batches
 from forge.recipes.cursor import Cursor
 from forge.recipes.evaluation import evaluate
 from forge.recipes.parts import RunParts
-from forge.training.checkpoint_folder import Checkpoint
 from forge.util.logging import get_logger
 from forge.util.tasks import task_group, to_the_end
 

@@ -13,8 +13,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from forge.errors import CheckpointError
+from forge.models import checkpoint_folder
 from forge.models.loading import named_weights
-from forge.training import checkpoint_folder
 from forge.training.engine import TrainingEngine
 from forge.util.device import get_torch_device
 
