@@ -83,7 +83,7 @@ def as_stored(model: Any, name: str, tensor: torch.Tensor) -> dict[str, torch.Te
     return revert_weight_conversion(model, {name: tensor})
 
 
-def is_tuned(config: Any) -> bool:
+def supports_prefix_tree(config: Any) -> bool:
     """Whether the fast paths apply: a known family, with full attention and fixed rotary frequencies."""
     return (
         config.model_type in TUNED_FAMILIES
@@ -96,7 +96,7 @@ def is_tuned(config: Any) -> bool:
 def check_tensor_parallel(config: Any, size: int, key: str) -> None:
     if size == 1:
         return
-    if not is_tuned(config):
+    if not supports_prefix_tree(config):
         raise ConfigError(f"{key} is {size}, but only Llama, Qwen2 and Qwen3 models can be split. Use 1.")
     heads, width = config.num_key_value_heads, config.intermediate_size
     sizes = [n for n in range(1, heads + 1) if heads % n == 0 and width % n == 0]

@@ -2,7 +2,7 @@
 
 import torch
 
-from forge.models.loading import compute_dtype, is_tuned, load_skeleton
+from forge.models.loading import compute_dtype, load_skeleton, supports_prefix_tree
 from forge.recipes.config import RunConfig
 from forge.util.hub import resolve_model
 
@@ -36,7 +36,9 @@ def estimate_memory(config: RunConfig, prompt_tokens: int) -> dict[str, float]:
     per_layer = 12 * width + 2 * (getattr(shape, "intermediate_size", None) or 4 * width)
     kept = layers * width + per_layer if trainer.parallelism.activation_checkpointing else layers * per_layer
     tokens = max(trainer.micro_batch_tokens, prompt_tokens + new_tokens)
-    logits = 0 if is_tuned(model.config) else tokens * shape.vocab_size * (size + 12)  # and three fp32 copies
+    logits = (
+        0 if supports_prefix_tree(model.config) else tokens * shape.vocab_size * (size + 12)
+    )  # and three fp32 copies
     sizes["trainer"] = state / ranks + tokens * kept * size + logits
     if "reference" in meshes:
         sizes["reference"] = (weights / meshes["reference"].world_size + tokens * per_layer) * size

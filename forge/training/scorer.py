@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from forge.models.loading import is_tuned
+from forge.models.loading import supports_prefix_tree
 from forge.models.tree import PrefixTree, TreeAttention
 from forge.training.batching import chosen, inputs, padded
 from forge.training.head import head_logprobs
@@ -25,7 +25,7 @@ class Scorer(torch.nn.Module):
     def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.model, self.dtype, self.device = model, dtype, device
-        self.uses_tree = is_tuned(model.config)
+        self.uses_tree = supports_prefix_tree(model.config)
         if self.uses_tree:
             model.set_attn_implementation("forge_tree")
             for layer in model.model.layers:

@@ -17,7 +17,13 @@ from forge.generation.protocol import Request, Sample, Weights, half_loaded
 from forge.generation.pytorch.decoder import Decoder
 from forge.generation.pytorch.general import GeneralRunner
 from forge.generation.pytorch.scheduler import Job, Runner, Scheduler
-from forge.models.loading import check_tensor_parallel, compute_dtype, is_tuned, load_model, named_weights
+from forge.models.loading import (
+    check_tensor_parallel,
+    compute_dtype,
+    load_model,
+    named_weights,
+    supports_prefix_tree,
+)
 from forge.util.cores import CoreShare
 
 _IDLE_SECONDS = 60  # rank 0 speaks at least this often, or the others' collective would time out
@@ -35,7 +41,9 @@ class PytorchEngine:
         self._leads = not self._group or dist.get_rank() == 0
         self._device = device
         self._runner: Runner = (
-            Decoder(model, device, self._group) if is_tuned(model.config) else GeneralRunner(model, device)
+            Decoder(model, device, self._group)
+            if supports_prefix_tree(model.config)
+            else GeneralRunner(model, device)
         )
         self._scheduler = Scheduler(self._runner, args, to_text, self._group)
         self._cores = CoreShare()
