@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from typing import Any, NamedTuple
 
+from forge.data.rewards.builtin import RegexReward
 from forge.data.rewards.outcome import Outcome
 from forge.data.rewards.signature import TRL_NAMES, Facts, Signature
 from forge.util.text import shorten
@@ -15,6 +16,8 @@ class Traits(NamedTuple):
     batched: bool
     is_async: bool
     needed_columns: list[str]
+    needs_target: bool
+    takes_services: bool
 
 
 class Reward:
@@ -25,7 +28,14 @@ class Reward:
         self._signature = Signature(fn, args)
         self._wants_chat = False
         is_async = any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__)))
-        self.traits = Traits(self._signature.batched, is_async, self._signature.needed_columns)
+        signature = self._signature
+        needs_target = signature.needs_target or (
+            isinstance(fn, RegexReward) and "answer" in fn.pattern.groupindex
+        )
+        takes_services = "services" in signature.names
+        self.traits = Traits(
+            signature.batched, is_async, signature.needed_columns, needs_target, takes_services
+        )
 
     def __call__(self, samples: list[Facts], runner: asyncio.Runner) -> list[Outcome]:
         """One outcome per sample. Plain functions run outside the event loop, so they may start their own."""

@@ -4,50 +4,21 @@ import asyncio
 import math
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from forge.data.columns import normalize
-from forge.data.datasets import Row
 from forge.data.rewards.calling import Traits
 from forge.data.rewards.config import BUILT_IN, RewardConfig
-from forge.data.rewards.failures import FailureWatch
 from forge.data.rewards.outcome import RETURNED_NONE, TIMED_OUT, Outcome
 from forge.data.rewards.signature import Facts
 from forge.data.rewards.worker import RewardWorker, WorkerLostError
 from forge.errors import ConfigError, RewardError
-from forge.types import Message
+from forge.types import Row, Sample
 from forge.util.pickling import dumps
 from forge.util.text import printable
 
 _MAX_WORKERS = 8
 _RESERVED_NAMES = ("mean", "failed", "environment")
-
-
-@dataclass
-class Response:
-    """One sample, as rewards see it."""
-
-    text: str
-    token_ids: list[int] = field(default_factory=list)
-    prompt_text: str = ""
-    """The prompt as the model saw it, chat template included."""
-    truncated: bool = False
-    messages: list[Message] | None = None
-    """The turns after the prompt, when an environment took part."""
-    reward: float | None = None
-    """What the environment gave. It is added to the total, as the part `environment`."""
-    error: str | None = None
-    """Why the environment failed. The sample then counts as a failed one."""
-
-
-@dataclass
-class Score:
-    total: float | None
-    """The weighted sum; None when any reward failed, and then the sample must not be trained on."""
-    parts: dict[str, float]
-    """Each reward's own value by name, and the other keys of a dict that it returned as `name/key`."""
-    error: str | None = None
 
 
 class RewardPool:
@@ -66,7 +37,13 @@ class RewardPool:
         self._idle: asyncio.LifoQueue[RewardWorker] = asyncio.LifoQueue()
         self._traits: list[Traits] = []
         self._open = False
-        self._failures = FailureWatch()
+        self.services: dict[str, Any] = {}
+        """The handles, by name, that a reward with a `services` parameter gets. Set them before scoring."""
+
+    @property
+    def needs_services(self) -> bool:
+        """Whether any reward takes `services`."""
+        return any(traits.takes_services for traits in self._traits)
 
     async def __aenter__(self) -> Self:
         if self._configs:
@@ -81,10 +58,15 @@ class RewardPool:
         for worker in self._workers:
             worker.stop()
 
-    def check(self, columns: Iterable[str]) -> None:
+    def check(self, columns: Iterable[str], has_target: bool) -> None:
         """Raise ConfigError if a reward has a parameter that none of a dataset's columns supplies."""
         columns = list(columns)
         for name, traits in zip(self.names, self._traits, strict=True):
+            if traits.needs_target and not has_target:
+                raise ConfigError(
+                    f"The reward '{name}' needs a target, but no column of the dataset looks like one "
+                    f"(it has: {printable(', '.join(columns))}). Name the column in `answer_field`."
+                )
             for parameter in traits.needed_columns:
                 if normalize(parameter) not in map(normalize, columns):
                     raise ConfigError(
@@ -92,25 +74,24 @@ class RewardPool:
                         f"(it has: {printable(', '.join(columns))}). Rename it, or set it under `args`."
                     )
 
-    async def score(self, row: Row, responses: Sequence[Response]) -> list[Score]:
-        """Score one group. Raises RewardError once failures have persisted over several groups."""
+    async def score(
+        self, row: Row, samples: Sequence[Sample], step: int = 0, max_steps: int | None = None
+    ) -> None:
+        """Score one group in place: set each sample's `reward`, `parts` and `error`."""
         self._require_open()
-        if not responses:
-            return []
-        samples = [_facts(row, response) for response in responses]
-        results = await asyncio.gather(*(self._run(index, samples) for index in range(len(self._configs))))
-        # In TRL, None means "this reward is for other rows". Leaving it out of a whole group biases nothing.
+        samples = [sample for sample in samples if sample.error is None]
+        if not samples:
+            return
+        shared = {"step": step, "services": self.services if self.needs_services else {}}
+        facts = [_facts(row, sample) | shared for sample in samples]
+        results = await asyncio.gather(*(self._run(index, facts) for index in range(len(self._configs))))
         applying = {
             index: outcomes
             for index, outcomes in enumerate(results)
-            if not self._traits[index].batched or any(o.error != RETURNED_NONE for o in outcomes)
+            if any(o.error != RETURNED_NONE for o in outcomes)
         } or dict(enumerate(results))
-        scores = [
-            self._combine(response, {index: outcomes[place] for index, outcomes in applying.items()})
-            for place, response in enumerate(responses)
-        ]
-        self._failures.observe(row.source, [score.error for score in scores])
-        return scores
+        for place, sample in enumerate(samples):
+            self._combine(sample, {index: outcomes[place] for index, outcomes in applying.items()})
 
     async def _run(self, index: int, samples: list[Facts]) -> list[Outcome]:
         """A group goes to a worker whole if the reward gains from that. If it fails whole, the samples are
@@ -138,10 +119,10 @@ class RewardPool:
         if not self._open:
             raise RewardError("The reward pool is not running. Use it inside `async with RewardPool(...)`.")
 
-    def _combine(self, response: Response, outcomes: dict[int, Outcome]) -> Score:
-        total = response.reward or 0.0
-        parts = {} if response.reward is None else {"environment": response.reward}
-        errors = [f"environment: {response.error}"] if response.error else []
+    def _combine(self, sample: Sample, outcomes: dict[int, Outcome]) -> None:
+        parts = dict(sample.parts)
+        total = parts.get("environment", 0.0)
+        errors = []
         for index, outcome in outcomes.items():
             name, config = self.names[index], self._configs[index]
             if error := outcome.error:
@@ -152,23 +133,24 @@ class RewardPool:
             parts |= {name: outcome.score} | {f"{name}/{key}": v for key, v in outcome.extras.items()}
         if not math.isfinite(total):
             errors.append(f"the rewards add up to {total}")
-        return Score(None if errors else total, parts, "; ".join(errors) or None)
+        sample.reward, sample.parts = None if errors else total, parts
+        sample.error = "; ".join(errors) or None
 
 
-def _facts(row: Row, response: Response) -> Facts:
-    prompt = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
-    replies = response.messages or [{"role": "assistant", "content": response.text}]
+def _facts(row: Row, sample: Sample) -> Facts:
+    prompt = [{"role": "user", "content": sample.prompt}] if isinstance(sample.prompt, str) else sample.prompt
+    replies = sample.messages or [{"role": "assistant", "content": sample.text}]
     question = next((message for message in reversed(prompt) if message["role"] == "user"), prompt[-1])
     return {
         "prompt": question["content"],
-        "response": response.text,
+        "response": sample.text,
         "target": row.target,
-        "prompt_text": response.prompt_text,
+        "prompt_text": sample.prompt_text,
         "messages": prompt + replies,
-        "token_ids": response.token_ids,
-        "truncated": response.truncated,
+        "token_ids": sample.token_ids,
+        "truncated": sample.truncated,
         "columns": row.columns,
-        "is_chat": not isinstance(row.prompt, str),
+        "is_chat": not isinstance(sample.prompt, str),
         "prompt_messages": prompt,
         "response_messages": replies,
     }

@@ -1,5 +1,6 @@
 """Where a reward's arguments come from. Its parameters tell Forge's convention from verl's and TRL's."""
 
+import dis
 import inspect
 from collections.abc import Callable, Collection
 from typing import Any
@@ -41,6 +42,11 @@ class Signature:
         self._fallbacks: dict[str, str] = {}
         if not self.batched and not self._is_wrapper:
             self._match_places()
+        self._fallbacks |= {name: name for name in ("step", "services") if name in self.names}
+        self.needs_target = any(
+            self._facts.get(p.name) == "target" and p.default is p.empty and _reads(fn, p.name)
+            for p in self._parameters
+        )
 
     @property
     def needed_columns(self) -> list[str]:
@@ -84,3 +90,12 @@ class Signature:
             self._fallbacks = {
                 p.name: fact for p, fact in places if fact not in taken and p.default is p.empty
             }
+
+
+def _reads(fn: Any, parameter: str) -> bool:
+    """Whether a function's body mentions a parameter."""
+    fn = inspect.unwrap(getattr(fn, "func", fn))
+    code = getattr(fn, "__code__", None) or getattr(inspect.unwrap(type(fn).__call__), "__code__", None)
+    return code is None or any(
+        op.opname.startswith("LOAD") and op.argval == parameter for op in dis.get_instructions(code)
+    )

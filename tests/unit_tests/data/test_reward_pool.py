@@ -10,11 +10,11 @@ import time
 import psutil
 import pytest
 
-from forge.data.datasets import Row
 from forge.data.rewards import MathReward
 from forge.data.rewards.config import RewardConfig
-from forge.data.rewards.pool import Response, RewardPool
+from forge.data.rewards.pool import RewardPool
 from forge.errors import ConfigError, RewardError
+from forge.types import Episode, Row, Sample
 from forge.util.schema import parse
 
 ROW = Row(0, "2+2?", "4", {"prompt": "2+2?", "answer": "4", "Difficulty Level": 3}, "rows.csv:2")
@@ -64,11 +64,13 @@ def reward(tmp_path):
 
 
 async def score(pool, *texts):
-    return await pool.score(ROW, [Response(text) for text in texts])
+    samples = [Sample(ROW.prompt, text) for text in texts]
+    await pool.score(ROW, samples)
+    return samples
 
 
 def totals(scores):
-    return [score.total for score in scores]
+    return [score.reward for score in scores]
 
 
 def is_alive(pid):
@@ -89,8 +91,11 @@ async def test_every_calling_convention(reward):
     configs = [reward(name) for name in [*names.split(), "compute_score", "no_torch"]]
     configs += [reward("Scaled", args={"scale": 2}), RewardConfig(fn="math")]
     async with RewardPool(configs, workers=1) as pool:
-        pool.check(ROW.columns)
-        for result in await pool.score(ROW, [Response("4!", [7], "<u>2+2?", truncated=True)] * 2):
+        pool.check(ROW.columns, True)
+        tokens = [Episode([1], [7], None, 0)]
+        samples = [Sample("2+2?", "4!", "<u>2+2?", stop_reason="length", sequences=tokens) for _ in range(2)]
+        await pool.score(ROW, samples)
+        for result in samples:
             assert result.error is None
             assert result.parts == dict.fromkeys(pool.names, 1.0)
 
@@ -112,7 +117,7 @@ async def test_callables_from_python():
     assert json.loads(configs[1].model_dump_json())["fn"] == "forge.data.rewards.math:MathReward"
 
 
-async def test_odd_values_are_failures_and_never_zeros(reward, caplog):
+async def test_odd_values_are_failures_and_never_zeros(reward):
     odd = ["value = None", "value = float('nan')", "value = -float('inf')", "value = '1'", "value = {'a': 1}"]
     odd += ["1 / 0", "sys.exit(3)", "os._exit(3)", "raise ValueError('\\x1b[2J')", "input()"]
     async with RewardPool([reward("run")], workers=1) as pool:
@@ -120,14 +125,13 @@ async def test_odd_values_are_failures_and_never_zeros(reward, caplog):
     assert totals(scores) == [1, *[None] * len(odd), 0]
     assert "run: returned None" in scores[1].error
     assert "ZeroDivisionError" in scores[6].error and "exit status 3" in scores[8].error
-    assert "rows.csv:2 has no reward" in caplog.text and "\x1b" not in caplog.text
 
 
 async def test_floats_and_dicts_mix(reward):
     async with RewardPool([reward("run")], workers=1) as pool:
         plain, detailed = await score(pool, "value = 0.5", "value = {'score': 1, 'format': 0}")
-    assert (plain.total, plain.parts) == (0.5, {"run": 0.5})
-    assert (detailed.total, detailed.parts) == (1, {"run": 1, "run/format": 0})
+    assert (plain.reward, plain.parts) == (0.5, {"run": 0.5})
+    assert (detailed.reward, detailed.parts) == (1, {"run": 1, "run/format": 0})
 
 
 async def test_endless_loops_on_more_samples_than_workers(reward, tmp_path):
@@ -138,7 +142,7 @@ async def test_endless_loops_on_more_samples_than_workers(reward, tmp_path):
         assert "timed out after 1 s" in scores[0].error
         assert [is_alive(int(file.stem)) for file in tmp_path.glob("*.pid")] == [False] * 3
         (last,) = await score(pool, "value = os.getpid()")
-    assert not is_alive(int(last.total))
+    assert not is_alive(int(last.reward))
 
 
 async def test_async_rewards_overlap_and_are_limited(reward):
@@ -155,24 +159,12 @@ async def test_one_bad_response_does_not_fail_a_trl_batch(reward):
         assert totals(await score(pool, "None # 4", "None # 5")) == [1, 0]  # it doesn't apply to this row
 
 
-async def test_failures_stop_the_run_only_when_they_persist(reward):
-    async with RewardPool([reward("run")], workers=1) as pool:
-        for _ in range(60):
-            await score(pool, "value = 1", "value = 1", "1 / 0")
-        for _ in range(4):
-            await score(pool, "1 / 0")
-        with pytest.raises(RewardError, match=r"every sample.*rows.csv:2.*ZeroDivisionError"):
-            await score(pool, "1 / 0")
-        with pytest.raises(RewardError, match="most samples"):
-            for _ in range(50):
-                await score(pool, "value = 1", "1 / 0", "1 / 0")
-
-
 async def test_an_environments_reward_and_failure_are_carried():
     async with RewardPool([]) as pool:
-        good, bad = await pool.score(ROW, [Response("", reward=0.5), Response("", error="broke")])
-    assert (good.total, good.parts) == (0.5, {"environment": 0.5})
-    assert (bad.total, bad.error) == (None, "environment: broke")
+        good, bad = Sample("", parts={"environment": 0.5}), Sample("", error="broke")
+        await pool.score(ROW, [good, bad])
+    assert (good.reward, good.parts) == (0.5, {"environment": 0.5})
+    assert (bad.reward, bad.error) == (None, "broke")
 
 
 async def test_a_cancelled_call_leaves_no_stale_reply(reward):
@@ -195,7 +187,7 @@ async def test_mistakes_are_found_before_training(reward):
     for message, config in mistakes.items():
         with pytest.raises(ConfigError, match=message):
             async with RewardPool([config]) as pool:
-                pool.check(ROW.columns)
+                pool.check(ROW.columns, True)
     with pytest.raises(ConfigError, match="Did you mean 'math'"):
         parse(RewardConfig, {"fn": "maths"})
 
@@ -209,13 +201,13 @@ def test_workers_ignore_ctrl_c_and_die_with_the_driver(reward, tmp_path):
     )
     script = f"""
 import asyncio, signal
-from forge.data.datasets import Row
 from forge.data.rewards.config import RewardConfig
-from forge.data.rewards.pool import Response, RewardPool
+from forge.data.rewards.pool import RewardPool
+from forge.types import Row, Sample
 async def main():
     signal.signal(signal.SIGINT, lambda *_: print("interrupted", flush=True))
     async with RewardPool([RewardConfig(fn={reward("run").fn!r}, timeout=600)]) as pool:
-        await pool.score(Row(0, "", "", {{}}, ""), [Response({stuck!r})])
+        await pool.score(Row(0, "", "", {{}}, ""), [Sample("", {stuck!r})])
 asyncio.run(main())
 """
     with subprocess.Popen(
