@@ -27,6 +27,10 @@ _TEARDOWN_SECONDS = 5
 _FORWARDED = ("FORGE_", "HF_", "TRANSFORMERS_", "TORCH", "VLLM_")  # the driver's variables that ranks get
 
 
+class CallTimeoutError(ServiceUnavailableError):
+    """A replica took longer over a call than its `call_timeout`."""
+
+
 @dataclass(frozen=True)
 class Blueprint:
     """What each process of a mesh runs."""
@@ -46,6 +50,7 @@ class _Call:
     replies: dict[int, Reply] = field(default_factory=dict)
     on_reply: Callable[[int, Reply], None] | None = None
     waiter: asyncio.Future[None] | None = None
+    overdue: bool = False
 
 
 class Mesh:
@@ -67,7 +72,13 @@ class Mesh:
         self._identifiers = itertools.count()
         self._turn = asyncio.Lock()
 
-    async def start(self, blueprint: Blueprint, hosts: Sequence[tuple[Host, Sequence[str]]]) -> None:
+    async def start(
+        self,
+        blueprint: Blueprint,
+        hosts: Sequence[tuple[Host, Sequence[str]]],
+        replica: int = 0,
+        incarnation: int = 0,
+    ) -> None:
         """Start on each host with the given GPUs. Whatever comes of it, call `stop` in the end."""
         self.hosts = [host.name for host, _ in hosts]
         procs, size, in_process = blueprint.procs, blueprint.procs * len(hosts), hosts[0][0].in_process
@@ -82,8 +93,8 @@ class Mesh:
         peer = driver_address() if len(hosts) > 1 else None
         [(address, port)] = await self.ask("rendezvous", {0: (peer,)})
         places = [
-            Place(rank, size, procs, blueprint.tp_size, address, port, tuple(hosts[rank // procs][1]))
-            for rank in range(size)
+            Place(rank, size, procs, blueprint.tp_size, address, port, tuple(gpus), replica, incarnation)
+            for rank, (_, gpus) in enumerate(host for host in hosts for _ in range(procs))
         ]
         path = [os.path.abspath(entry) for entry in sys.path]
         await self.ask("prepare", {p.rank: (p.environment() | env, os.getcwd(), path, peer) for p in places})
@@ -118,9 +129,8 @@ class Mesh:
             if isinstance(error, asyncio.CancelledError):
                 raise
         self._expect(call, f"hung: it is stuck in {name}, past its call_timeout")
-        raise ServiceUnavailableError(
-            f"{self.name} didn't finish {name} within call_timeout ({timeout:g} s)."
-        )
+        call.overdue = True
+        raise CallTimeoutError(f"{self.name} didn't finish {name} within call_timeout ({timeout:g} s).")
 
     async def ask(self, operation: str, arguments: dict[int, tuple[Any, ...]]) -> list[Any]:
         """Run one of `Worker`'s operations. The first error is raised without waiting for the other ranks."""
@@ -141,7 +151,7 @@ class Mesh:
                 self._finish(call)
 
     async def stop(self, teardown: bool) -> None:
-        if teardown and self.alive:
+        if teardown and self.alive and not any(call.overdue for call in self._calls):
             try:
                 async with asyncio.timeout(_TEARDOWN_SECONDS):
                     await self.ask("teardown", dict.fromkeys(range(len(self._ranks)), ()))

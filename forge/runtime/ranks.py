@@ -29,6 +29,10 @@ class Place:
     master_port: int = 0
     devices: tuple[str, ...] = ()
     """The mesh's GPUs on this host. `LOCAL_RANK` indexes them."""
+    replica: int = 0
+    """The replica's index in its service. No index is used twice."""
+    incarnation: int = 0
+    """How often that replica has been restarted."""
 
     @property
     def local_rank(self) -> int:

@@ -11,7 +11,7 @@ import os
 import socket
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _FOLDER = "_FORGE_SHARED_CORES"
@@ -22,6 +22,7 @@ _MALLOC = "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfas
 @contextmanager
 def sharing_cores(folder: Path) -> Iterator[None]:
     """Actors started inside share cores. Others keep fixed thread counts, and so repeat bit for bit."""
+    folder.mkdir(parents=True, exist_ok=True)
     os.environ[_FOLDER] = str(folder.resolve())
     try:
         yield
@@ -50,20 +51,25 @@ class CoreShare:
         self._claim: Path | None = None
         if folder := os.environ.get(_FOLDER):
             self._claim = Path(folder, socket.gethostname(), uuid.uuid4().hex)
-            self._claim.parent.mkdir(parents=True, exist_ok=True)
-            self._claim.touch()
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        with open(self._claim or os.devnull) as claim:
+        """Hold the claim while the block computes."""
+        with ExitStack() as held:
             if self._claim:
-                fcntl.flock(claim, fcntl.LOCK_EX)
+                with suppress(OSError):  # a claim only affects speed, so a folder that is gone stops nothing
+                    self._claim.parent.parent.mkdir(exist_ok=True)
+                    self._claim.parent.mkdir(exist_ok=True)
+                    fcntl.flock(held.enter_context(self._claim.open("a")), fcntl.LOCK_EX)
             self.rebalance()
             yield
 
     def rebalance(self) -> None:
-        """Cheap enough to call for each layer or decode step."""
-        busy = sum(map(_is_held, self._claim.parent.iterdir())) if self._claim else 0
+        """Set this thread's share of the cores. It is cheap enough to call for each layer or decode step."""
+        busy = 0
+        if self._claim:
+            with suppress(OSError):  # the folder was deleted; the next `busy` makes it again
+                busy = sum(map(_is_held, self._claim.parent.iterdir()))
         threads = max(1, self._cores // max(busy, self._ranks))
         if threads != self._torch.get_num_threads():
             self._torch.set_num_threads(threads)
@@ -79,6 +85,6 @@ def _is_held(claim: Path) -> bool:
 
 
 def release_free_memory() -> None:
-    """glibc keeps freed blocks of the heap until it is asked to give them back."""
+    """Give freed blocks of the heap back to the system, which glibc does only when asked."""
     with suppress(AttributeError, OSError, TypeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""Concurrency in which nothing is still running once its caller has moved on."""
+"""Concurrency that leaves nothing running behind its caller, and deadlines that a pause doesn't use up."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
@@ -6,6 +6,48 @@ from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_TICK_SECONDS = 1
+
+
+class Timer:
+    """Calls `callback` after `seconds`, not counting time in which this process or its loop stood still.
+
+    The time passes in ticks. A tick that comes much too late, as after Ctrl-Z, counts as if it were on time.
+    """
+
+    def __init__(self, seconds: float, callback: Callable[[], object]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._left = seconds
+        self._step = min(seconds / 4, _TICK_SECONDS)
+        self._callback = callback
+        self._schedule()
+
+    def cancel(self) -> None:
+        self._next.cancel()
+
+    def _schedule(self) -> None:
+        self._next = self._loop.call_later(min(self._step, self._left), self._tick)
+
+    def _tick(self) -> None:
+        late = self._loop.time() - self._next.when()
+        self._left -= self._step + (late if late < _TICK_SECONDS else 0)
+        if self._left > 0:
+            self._schedule()
+        else:
+            self._callback()
+
+
+@asynccontextmanager
+async def timeout(seconds: float | None) -> AsyncIterator[asyncio.Timeout]:
+    """`asyncio.timeout`, but time in which this process was suspended doesn't count."""
+    async with asyncio.timeout(None) as deadline:
+        timer = None if seconds is None else Timer(seconds, lambda: deadline.reschedule(0))
+        try:
+            yield deadline
+        finally:
+            if timer:
+                timer.cancel()
 
 
 @asynccontextmanager
@@ -41,6 +83,7 @@ async def to_the_end(work: Awaitable[T]) -> T:
 
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
+    """`asyncio.to_thread`, but a cancellation waits for the thread."""
     return await to_the_end(asyncio.to_thread(function, *args))
 
 

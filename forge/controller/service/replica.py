@@ -129,7 +129,7 @@ class Replica:
             held.push_async_callback(lambda: mesh.stop(teardown=served))
             try:
                 async with asyncio.timeout(self._options.start_timeout) as deadline:
-                    await mesh.start(service.blueprint, hosts)
+                    await mesh.start(service.blueprint, hosts, self.index, self.restarts)
                     patience = self._options.wait_timeout if self.restarts else 0
                     async with service.state.replayed_on(self, patience):
                         await self._refresh_report()
