@@ -37,6 +37,10 @@ class Row:
     """`file:line`; for Parquet and Hub datasets the row's number, from 1."""
     tools: list[dict[str, Any]] | None = None
     """The JSON schemas of the tools that the row offers, for the chat template."""
+    reply: list[Message] | None = None
+    """The turns after the prompt: the rest of a conversation, or a pair's chosen side."""
+    rejected: list[Message] | None = None
+    """A pair's other side."""
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,20 @@
 
 import codecs
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from forge.util.schema import Settings
 
 
 class DatasetConfig(Settings):
     path: str
-    """A JSONL, JSON, CSV, TSV or Parquet file, a Hub dataset's id, or a folder that `datasets` can load."""
+    """A JSONL, JSON, CSV, TSV, Excel or Parquet file, a Hub dataset's id, or a folder for `datasets`."""
     prompt_field: str | None = None
     """The column with the prompt, as text or chat messages. Common names are recognised."""
+    prompt_template: str | None = None
+    """Builds the prompt from several columns instead, each named in braces: `{Schema} {question}`."""
     answer_field: str | None = None
     """The column that rewards get as `target`; `a.b` reaches inside one. Common names are recognised, and an
     empty string means that there is none."""
@@ -21,10 +23,14 @@ class DatasetConfig(Settings):
     """A Hub dataset's configuration, such as `main`."""
     split: str | None = None
     """A Hub dataset's split. The default is `train`, or the only one."""
+    sheet: str | None = None
+    """A workbook's sheet, by name. It is needed when several visible sheets hold cells."""
     encoding: str | None = None
     """A text file's encoding, when detection gets it wrong."""
     system_prompt: str | None = None
     """Put before each prompt that has no system message of its own."""
+    chat_template: bool = True
+    """With false, a prompt is sent as it is, without the model's chat template."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Extra variables for the chat template, such as `enable_thinking`."""
 
@@ -40,3 +46,9 @@ class DatasetConfig(Settings):
             return encoding and codecs.lookup(encoding).name
         except LookupError:
             raise ValueError(f"'{encoding}' is not an encoding. Try utf-8, utf-16 or cp1252.") from None
+
+    @model_validator(mode="after")
+    def _one_source_of_prompts(self) -> Self:
+        if self.prompt_field and self.prompt_template:
+            raise ValueError("set either prompt_field or prompt_template, and the other to ''.")
+        return self

@@ -11,8 +11,8 @@ from typing import Any, overload
 import xxhash
 
 from forge.data import readers
-from forge.data.columns import Fields
 from forge.data.config import DatasetConfig
+from forge.data.layouts import Fields, Layout
 from forge.errors import DataError
 from forge.types import Row
 from forge.util.logging import get_logger
@@ -31,7 +31,13 @@ class Dataset(Sequence[Row]):
     def __init__(self, store: "_Store", indexes: Sequence[int]) -> None:
         self._store, self._indexes = store, indexes
         self.columns = list(store.columns)
-        self.prompt_field, self.answer_field = store.fields.prompt, store.fields.answer
+        fields = store.fields
+        self.prompt_field = fields.turns
+        """None when the prompt comes from `prompt_template`, or from what a pair's sides share."""
+        self.answer_field, self.reply_field = fields.answer, fields.reply
+        used = {name for field in fields.used if field for name in (field, field.partition(".")[0])}
+        self.unused_columns = [name for name in self.columns if name not in used]
+        """Those that only a reward, an environment or an agent can put to use."""
 
     def __len__(self) -> int:
         return len(self._indexes)
@@ -73,15 +79,17 @@ class _Store:
 
     fields: Fields
 
-    def __init__(self, config: DatasetConfig) -> None:
+    def __init__(self, config: DatasetConfig, layout: Layout) -> None:
         self.name = config.path
         self.columns: dict[str, None] = {}
         self.prompt_hashes, self.row_hashes = array("Q"), array("Q")
         self._data, self._offsets, self._lines = bytearray(), array("Q", [0]), array("Q")
         for line, record in readers.read_records(config):
             try:
-                if not record.keys() <= self.columns.keys() or not self._lines:
-                    self._add_columns(record, config)
+                if not self._lines:
+                    self.fields = Fields(record, config, layout, readers.is_arrow(config))
+                if not record.keys() <= self.columns.keys():
+                    self._add_columns(record)
                 self._add(line, record)
             except DataError as error:
                 raise DataError(f"{self.name}:{line}: {error}") from None
@@ -90,23 +98,21 @@ class _Store:
 
     def row(self, index: int) -> Row:
         record = pickle.loads(self._data[self._offsets[index] : self._offsets[index + 1]])
-        return Row(index, *self.fields.read(record), record, f"{self.name}:{self._lines[index]}")
+        return self.fields.read(record, index, f"{self.name}:{self._lines[index]}")
 
-    def _add_columns(self, record: readers.Record, config: DatasetConfig) -> None:
-        """The first row decides the fields, so an answer that turns up later would be ignored."""
-        if not self._lines:
-            self.fields = Fields.of(record, config.prompt_field, config.answer_field)
-        elif self.fields.answer is None:
-            prompt = self.fields.prompt
-            if answer := Fields.of({prompt: "", **record}, prompt, config.answer_field).answer:
-                raise DataError(
-                    f"this row has '{answer}', but the first has none. Give every row one, "
-                    "or set answer_field to ''."
-                )
+    def _add_columns(self, record: readers.Record) -> None:
+        # The first row decides the fields, so an answer that turns up later would be ignored.
+        if not self.fields.answer and (answer := self.fields.find_answer(record)):
+            raise DataError(
+                f"this row has '{answer}', but the first has none. Give every row one, "
+                "or set answer_field to ''."
+            )
+        self.fields.add_columns(record)
         self.columns |= dict.fromkeys(record)
 
     def _add(self, line: int, record: readers.Record) -> None:
-        prompt, target = self.fields.read(record)
+        self.fields.read(record, len(self._lines), self.name)
+        prompt, target = self.fields.identity(record)
         packed = pickle.dumps(record)
         if len(packed) > readers.MAX_ROW_BYTES:
             raise DataError(f"the row is over the limit of {readers.MAX_ROW_BYTES >> 20} MiB.")
@@ -122,12 +128,17 @@ class _Store:
         self.row_hashes.append(_hash(target, *(record[name] for name in others), seed=self.prompt_hashes[-1]))
 
 
-def load_rows(config: DatasetConfig) -> Dataset:
-    """Read and check a whole dataset. A bad row raises DataError with its file and line."""
+def load_rows(config: DatasetConfig, layout: Layout = "prompt") -> Dataset:
+    """Read and check a whole dataset. A bad row raises DataError with its file and line.
+
+    A row of the layout `conversation` also has a `reply`, and one of `pair` a `reply` and a `rejected`.
+    """
     try:
-        store = _Store(config)
+        store = _Store(config, layout)
     except OSError as error:
         raise DataError(f"Can't read {config.path}: {error.strerror or error}.") from None
+    for note in store.fields.notes:
+        logger.warning(f"{config.path}: {note}")
     rows = Dataset(store, range(len(store.row_hashes)))
     if len(rows) > 1 and _TOTAL.fullmatch(str(rows[-1].prompt)):
         logger.warning(f"{rows[-1].source} looks like a spreadsheet's row of totals, and is left out.")

@@ -1,21 +1,29 @@
-"""Turn prompts, and what is said between a model's turns, into token ids."""
+"""Turn prompts, conversations and what is said between a model's turns into token ids."""
 
 import copy
+import itertools
 import json
+import re
+from collections.abc import Iterator
 from typing import Any
 
+from forge.data.chat_template import PLACEHOLDER, ChatTemplate, end_of_text
 from forge.errors import DataError
-from forge.types import Message
+from forge.types import Episode, Message, Row
+from forge.util.text import common_prefix
 
-_PLACEHOLDER = "0b5e55ed-the-sampled-turn"
 _TOOL_INSTRUCTIONS = (
     "You can call these tools:\n{schemas}\n"
     'To call one, reply with <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>'
 )
+_SYSTEM_ROLES = ("system", "developer")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each family of templates reads another
+_ANY_TEMPLATE = re.compile(r"\s*(<s>|<bos>)?\s*(<\|\w+\|>|<\|?(start_of_)?turn>|\[INST\])")
+_CUT_TOKENS = 64  # far more than cutting a text in the middle of a word can add
 
 
 class Renderer:
-    """Applies a tokenizer's chat template, or plain text for a base model that has none."""
+    """Applies a tokenizer's chat template, or writes plain text if it has none or `chat_template` is off."""
 
     def __init__(
         self,
@@ -23,40 +31,50 @@ class Renderer:
         system_prompt: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         tools: list[dict[str, Any]] | None = None,
+        chat_template: bool = True,
     ) -> None:
         self.tokenizer = tokenizer
         self.system_prompt = system_prompt
         self.chat_template_kwargs = chat_template_kwargs or {}
         self.tools = tools or None
-        self._has_template = bool(tokenizer.chat_template)
-        self._knows_tools = self._has_template and "tools" in str(tokenizer.chat_template)
+        has_template = chat_template and (
+            tokenizer.chat_template or "chat_template" in self.chat_template_kwargs
+        )
+        self._template = ChatTemplate(tokenizer, self.chat_template_kwargs) if has_template else None
         # A chat template is in charge of BOS. Without one, do what the tokenizer would.
-        adds_bos = not self._has_template and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+        adds_bos = not has_template and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self._bos = [tokenizer.bos_token_id] if adds_bos else []
+        self._omissions_by_shape: dict[str, list[str]] = {}
+
+    def with_tools(self, tools: list[dict[str, Any]] | None) -> "Renderer":
+        """A renderer that offers these tools, or the same ones if there are none."""
+        renderer = copy.copy(self)
+        renderer.tools = tools or self.tools
+        return renderer
+
+    def text(self, prompt: str | list[Message]) -> str:
+        """The text that the model is given, up to where its reply starts."""
+        messages = self._adapt(_as_messages(prompt))
+        if self._template:
+            return self._template.apply(messages, self._tools_for_template)
+        text = "\n\n".join(message["content"] for message in messages)
+        is_dialogue = any(message["role"] == "assistant" for message in messages)
+        return text + "\n\n" if is_dialogue else text
 
     def render(self, prompt: str | list[Message]) -> list[int]:
         """The ids that the model is given, up to where its reply starts."""
-        ids = self._bos + self._encode(self.text(prompt))
-        while len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.bos_token_id:
-            del ids[0]
-        return ids
+        return self._encode_from_start(self.text(prompt))
 
-    def text(self, prompt: str | list[Message]) -> str:
-        """The same as text."""
-        messages = self._complete(
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        )
-        if not self._has_template:
-            text = "\n\n".join(message["content"] for message in messages)
-            is_dialogue = any(message["role"] == "assistant" for message in messages)
-            return text + "\n\n" if is_dialogue else text
-        arguments = {"add_generation_prompt": True, **self.chat_template_kwargs, "tokenize": False}
-        try:
-            tools = self.tools if self._knows_tools else None
-            return self.tokenizer.apply_chat_template(messages, tools=tools, **arguments)
-        except Exception as error:  # a template is a program, and may raise anything
-            roles = ", ".join(message["role"] for message in messages)
-            raise DataError(f"The model's chat template refuses these messages ({roles}): {error}") from None
+    def render_within(self, prompt: str | list[Message], limit: int) -> list[int] | None:
+        """The prompt's ids, or None if they are more than `limit`. Only a huge one's start is tokenised."""
+        text = self.text(prompt)
+        length = 8 * (max(limit, 0) + _CUT_TOKENS)
+        while length < len(text):
+            if len(self._encode(text[:length])) > limit + _CUT_TOKENS:
+                return None
+            length *= 2
+        ids = self._encode_from_start(text)
+        return ids if len(ids) <= limit else None
 
     def after_turn(self, history: list[Message], last_token: int, observation: list[Message]) -> list[int]:
         """The ids between the model's reply to `history`, which ended in `last_token`, and its next one.
@@ -64,8 +82,8 @@ class Renderer:
         The reply itself is replaced by a placeholder, because templates rewrite earlier turns (dropping
         `<think>` blocks, say), and comparing two renderings would then cut in the wrong place.
         """
-        text = self.text([*history, {"role": "assistant", "content": _PLACEHOLDER}, *observation])
-        _, found, rest = text.partition(_PLACEHOLDER)
+        text = self.text([*history, {"role": "assistant", "content": PLACEHOLDER}, *observation])
+        _, found, rest = text.partition(PLACEHOLDER)
         if not found:
             raise DataError(
                 "The model's chat template drops earlier replies, so it can't hold a conversation."
@@ -75,36 +93,261 @@ class Renderer:
             return ids[ids.index(last_token) + 1 :]  # the model closed its turn itself
         return ids
 
-    def with_tools(self, tools: list[dict[str, Any]] | None) -> "Renderer":
-        renderer = copy.copy(self)
-        renderer.tools = tools or self.tools
-        return renderer
+    def supervised(
+        self, prompt: str | list[Message], reply: list[Message], every_turn: bool = True
+    ) -> list[Episode]:
+        """Episodes that train the assistant's turns: all of them, or only those of `reply`.
+
+        Each turn follows exactly the tokens that the model would be given for it. So a conversation that only
+        grows is one episode, and a new one starts wherever the template rewrites what came before.
+        """
+        episodes: list[Episode] = []
+        seen: list[int] = []
+        for context, turn in self._trained_turns(_as_messages(prompt), reply, every_turn):
+            given, whole = self._encode_from_start(context), self._encode_from_start(context + turn)
+            # A token that spans the boundary can't be sampled, because its start is already in the prompt.
+            trained = whole[len(given) :] if whole[: len(given)] == given else self._encode(turn)
+            if not episodes or given[: len(seen)] != seen:
+                episodes.append(Episode(given, [], None, 1.0, []))
+                seen = given
+            episode, between = episodes[-1], given[len(seen) :]
+            episode.token_ids += between + trained
+            episode.loss_mask = [*(episode.loss_mask or []), *[False] * len(between), *[True] * len(trained)]
+            seen = given + trained
+        return episodes
+
+    def problems(self, row: Row) -> list[str]:
+        """Sentences on the parts of a row, and the settings, that never reach the model as they were meant.
+
+        They hold none of the row's own text, so equal ones can be reported once.
+        """
+        prompt = _as_messages(row.prompt)
+        problems = self._markup_problems(prompt + (row.reply or []) + (row.rejected or []))
+        for name in self.chat_template_kwargs:
+            if not self._template:
+                problems.append(f"No chat template is applied, so chat_template_kwargs.{name} has no effect.")
+            elif not self._template.reads(name):
+                problems.append(f"The chat template never reads chat_template_kwargs.{name}.")
+        if (
+            self.system_prompt
+            and prompt[0]["role"] in _SYSTEM_ROLES
+            and prompt[0]["content"] != self.system_prompt
+        ):
+            problems.append("system_prompt is left out of the rows that have a system message of their own.")
+        if self.tools and row.tools and self.tools != row.tools:
+            problems.append("The tools that a row offers replace the environment's in its prompt.")
+        if not self._template and len(prompt) + bool(self.system_prompt) > 1:
+            problems.append(
+                "No chat template is applied, so messages are joined as text, without their roles."
+            )
+        if row.reply and not row.rejected and prompt[0]["role"] == "assistant":
+            problems.append(
+                "An assistant turn that opens a conversation follows nothing, so it isn't trained."
+            )
+        for reply in [row.reply, row.rejected] if row.rejected else [row.reply]:
+            if reply and reply[-1]["role"] != "assistant":
+                problems.append("The messages after a conversation's last assistant turn are left out.")
+            problems += self.with_tools(row.tools)._omissions(prompt, reply or [], not row.rejected)
+        return list(dict.fromkeys(problems))
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _complete(self, messages: list[Message]) -> list[Message]:
-        """Add the system prompt, and spell tools out for a template that knows nothing of them."""
-        has_system = messages[0]["role"] == "system"
-        system = messages[0]["content"] if has_system else self.system_prompt
-        turns = messages[1:] if has_system else messages
-        if self.tools and not self._knows_tools:
+    def _encode_from_start(self, text: str) -> list[int]:
+        ids = self._bos + self._encode(text)
+        while len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.bos_token_id:
+            del ids[0]
+        return ids
+
+    @property
+    def _tools_for_template(self) -> list[dict[str, Any]] | None:
+        return self.tools if self.tools and self._template and self._template.writes_tools else None
+
+    def _adapt(self, messages: list[Message]) -> list[Message]:
+        """Add the system prompt, and respell the tools, roles and keys that the template doesn't know."""
+        template = self._template
+        turns = _developer_as_system(messages, bool(template and template.knows_role("developer")))
+        turns = [
+            turn | dict.fromkeys(_REASONING_KEYS, r) if (r := _reasoning(turn)) else turn for turn in turns
+        ]
+        has_system = bool(turns) and turns[0]["role"] in _SYSTEM_ROLES
+        system = turns.pop(0) if has_system else {"role": "system", "content": self.system_prompt}
+        if self.tools and not self._tools_for_template:
             instructions = _TOOL_INSTRUCTIONS.format(schemas="\n".join(map(json.dumps, self.tools)))
-            system = f"{system}\n\n{instructions}" if system else instructions
-        if not self._knows_tools:
-            turns = _tools_as_user(turns)
-        return [{"role": "system", "content": system}, *turns] if system else turns
+            system = system | {"content": "\n\n".join(filter(None, [system["content"], instructions]))}
+        if any(turn["role"] == "tool" or turn.get("tool_calls") for turn in turns):
+            is_native = template and (
+                template.writes_tools or (template.writes_tool_calls and not self.tools)
+            )
+            if not (template and is_native and template.writes_tool_calls):
+                turns = [_tool_calls_as_text(turn) for turn in turns]
+            if not is_native:
+                turns = _tool_results_as_user(turns)
+        return [system, *turns] if system["content"] else turns
+
+    def _trained_turns(
+        self, prompt: list[Message], reply: list[Message], every_turn: bool
+    ) -> Iterator[tuple[str, str]]:
+        """For each turn to train, the text that the model is given and the text that it should write."""
+        messages = prompt + reply
+        for index in range(1 if every_turn else len(prompt), len(messages)):
+            if messages[index]["role"] == "assistant" and messages[index].get("weight", 1):
+                context = self.text(messages[:index])
+                yield context, self._turn_text(context, messages[:index], messages[index])
+
+    def _turn_text(self, context: str, history: list[Message], turn: Message) -> str:
+        """What the model must write after `context` to make `turn`, up to the token on which it stops."""
+        if not (template := self._template):
+            eos = end_of_text(self.tokenizer)
+            return _tool_calls_as_text(turn)["content"].removesuffix(eos) + eos
+
+        def ending_with(message: Message) -> str:
+            return template.apply(self._adapt([*history, message]), self._tools_for_template, for_reply=False)
+
+        if (whole := ending_with(turn)).startswith(context):
+            text = whole[len(context) :]
+        else:
+            # The template writes a finished turn differently from one that is about to be sampled.
+            reasoning, answer = _split_reasoning(turn)
+            opens_reasoning = context.rstrip().endswith("<think>")
+            if opens_reasoning or context.rstrip().endswith("</think>"):
+                whole = ending_with(answer)
+            header, found, _ = ending_with({"role": "assistant", "content": PLACEHOLDER}).partition(
+                PLACEHOLDER
+            )
+            if not found:
+                raise DataError(
+                    "The model's chat template leaves out replies, so it can't be trained on them."
+                )
+            text = whole[len(common_prefix(header, whole)) :]
+            if opens_reasoning:
+                text = f"{reasoning}\n</think>\n\n{text}"
+        return template.close_turn(text, calls_tool=bool(turn.get("tool_calls")))
+
+    def _markup_problems(self, messages: list[Message]) -> list[str]:
+        """Refuse a prompt that the template has been applied to, and name the markup in any other message."""
+        if not self._template:
+            return []
+        tokens, header, problems = self._template.special_tokens, self._template.reply_header, []
+        for message in messages:
+            text = message["content"].strip()
+            if message["role"] in ("user", *_SYSTEM_ROLES):
+                has_header = header in text if any(map(header.count, tokens)) else text.endswith(header)
+                if text.startswith(tuple(tokens)) or (header and has_header):
+                    raise DataError(
+                        "The prompt already holds the model's chat template, and would get it twice. "
+                        "Set `chat_template: false` to send it as it is."
+                    )
+                if _ANY_TEMPLATE.match(text):
+                    problems.append(
+                        "A prompt seems to hold another model's chat template. Remove its markup."
+                    )
+            problems += [
+                f"A message holds {token}, which the model reads as the template's own mark, not as text."
+                for token in tokens
+                if token in text
+            ]
+        return problems
+
+    def _omissions(self, prompt: list[Message], reply: list[Message], every_turn: bool) -> list[str]:
+        """What the template leaves out, found by rendering a conversation of the same shape made of marks."""
+        marks: dict[str, str] = {}
+        outline = [_outline(message, marks) for message in prompt + reply]
+        shape = json.dumps([outline, len(prompt), every_turn, bool(self.tools)], default=str)
+        if shape in self._omissions_by_shape:
+            return self._omissions_by_shape[shape]
+
+        def shown(messages: list[Message]) -> str:
+            turns = self._trained_turns(messages[: len(prompt)], messages[len(prompt) :], every_turn)
+            return "".join(itertools.chain(*turns)) if reply else self.text(messages)
+
+        while reply and outline[-1]["role"] != "assistant":
+            unanswered = json.dumps(outline.pop(), default=str)
+            marks = {mark: part for mark, part in marks.items() if mark not in unanswered}
+        text = shown(outline)
+        missing = [part for mark, part in marks.items() if mark not in text]
+        known = ("role", "content", "tool_calls", "weight", *_REASONING_KEYS)
+        for role, key in dict.fromkeys((m["role"], key) for m in outline for key in m if key not in known):
+            try:
+                if text == shown([{k: m[k] for k in m if (m["role"], k) != (role, key)} for m in outline]):
+                    missing.append(f"the `{key}` of {role} messages")
+            except DataError:
+                continue  # the template insists on it
+        culprit = "The chat template" if self._template else "Plain text"
+        self._omissions_by_shape[shape] = [f"{culprit} leaves out {part}." for part in missing]
+        return self._omissions_by_shape[shape]
 
 
-def _tools_as_user(messages: list[Message]) -> list[Message]:
-    """Results that follow each other share one turn, because many templates insist that roles alternate."""
+def _as_messages(prompt: str | list[Message]) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _developer_as_system(messages: list[Message], knows_developer: bool) -> list[Message]:
+    """Give a developer's messages to the system. Most templates take just one such message, at the start."""
+    opening = list(itertools.takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
+    if len(opening) > 1 and any(message["role"] == "developer" for message in opening):
+        content = "\n\n".join(message["content"] for message in opening)
+        messages = [{"role": "system", "content": content}, *messages[len(opening) :]]
+    return [
+        m | {"role": "system"} if m["role"] == "developer" and not knows_developer else m for m in messages
+    ]
+
+
+def _tool_calls_as_text(message: Message) -> Message:
+    """Write an assistant's calls into its text, in the form that `_TOOL_INSTRUCTIONS` asks for."""
+    if not message.get("tool_calls"):
+        return message
+    functions = [call.get("function", call) for call in message["tool_calls"]]
+    calls = [f"<tool_call>{json.dumps(function, ensure_ascii=False)}</tool_call>" for function in functions]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [message.get("content"), *calls]))}
+
+
+def _tool_results_as_user(messages: list[Message]) -> list[Message]:
+    """Make adjacent results one turn of the user, because many templates insist that roles alternate."""
     turns: list[Message] = []
-    for previous, message in zip([{}, *messages], messages, strict=False):
-        if message["role"] != "tool":
-            turns.append(message)
-            continue
-        result = f"<tool_response>{message['content']}</tool_response>"
-        if previous.get("role") == "tool":
-            result = f"{turns.pop()['content']}\n{result}"
-        turns.append({"role": "user", "content": result})
+    for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            results = (f"<tool_response>{message['content']}</tool_response>" for message in group)
+            turns.append({"role": "user", "content": "\n".join(results)})
+        else:
+            turns += group
     return turns
+
+
+def _reasoning(message: Message) -> str:
+    return next((message[key] for key in _REASONING_KEYS if message.get(key)), "")
+
+
+def _split_reasoning(message: Message) -> tuple[str, Message]:
+    """A message's reasoning, from its own key or a `<think>` block, and the message without it."""
+    thought, closed, answer = message["content"].rpartition("</think>")
+    reasoning = _reasoning(message) or thought.strip().removeprefix("<think>")
+    rest = {key: value for key, value in message.items() if key not in _REASONING_KEYS}
+    return str(reasoning).strip(), rest | {"content": answer.lstrip() if closed else answer}
+
+
+def _outline(message: Message, marks: dict[str, str]) -> Message:
+    """The message with a mark for each of its texts. `marks` gains the words for what each one stands for."""
+
+    def mark(part: str) -> str:
+        text = f"mark{len(marks):05}"  # nine letters and digits, as Mistral wants of an id
+        marks[text] = part
+        return text
+
+    role = message["role"]
+    outline = {key: "call00001" if isinstance(value, str) else value for key, value in message.items()}
+    reasoning, answer = _split_reasoning(message) if role == "assistant" else ("", message)
+    part = "the text beside a tool call" if message.get("tool_calls") else f"a message of the role `{role}`"
+    outline |= {"role": role, "content": mark(part) if answer["content"] else ""}
+    outline |= {key: "" for key in _REASONING_KEYS if key in message}
+    if reasoning and _reasoning(message):
+        outline["reasoning_content"] = mark("the reasoning of an assistant turn")
+    elif reasoning:
+        thought = mark("the reasoning of an assistant turn")
+        outline["content"] = f"<think>\n{thought}\n</think>\n\n{outline['content']}"
+    if calls := message.get("tool_calls"):
+        parts = ["a tool call", *["the later ones of several tool calls in a turn"] * (len(calls) - 1)]
+        functions = [{"name": mark(part), "arguments": {"value": mark(part)}} for part in parts]
+        outline["tool_calls"] = [{"id": "call00001", "type": "function", "function": f} for f in functions]
+    return outline

@@ -55,6 +55,12 @@ def read_records(config: DatasetConfig) -> Records:
     return read_table(text, path, lambda row: header_score(row, config.prompt_field, config.answer_field))
 
 
+def is_arrow(config: DatasetConfig) -> bool:
+    """Whether the records come through Arrow, which pads their nested objects with nulls."""
+    path = Path(config.path).expanduser()
+    return path.suffix.lower() in _PARQUET or not path.is_file()
+
+
 def _read_text(path: Path, encoding: str | None) -> str:
     """The whole file, with `\\n` ending its lines."""
     data = path.read_bytes()

@@ -1,6 +1,7 @@
 """Text that comes from users: reading it however it was saved, and showing it safely."""
 
 import codecs
+import os
 import re
 from pathlib import Path
 
@@ -29,6 +30,11 @@ def shorten(value: object, width: int = 120) -> str:
     """A value's repr, cut to fit in a message."""
     text = printable(repr(value))
     return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def common_prefix(one: str, other: str) -> str:
+    """The text that both start with."""
+    return os.path.commonprefix([one, other])  # noqa: RUF071 - these are texts, not paths
 
 
 def unfenced(text: str) -> str:

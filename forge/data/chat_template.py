@@ -1,0 +1,121 @@
+"""A model's chat template. It is a program, so what it can do is learnt by running it on small examples."""
+
+import functools
+import re
+from typing import Any
+
+from forge.errors import DataError
+from forge.types import Message
+from forge.util.text import common_prefix
+
+PLACEHOLDER = "0b5e55ed-the-sampled-turn"
+_QUESTION = {"role": "user", "content": "Hello"}
+_ANSWER = {"role": "assistant", "content": PLACEHOLDER}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}},
+}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe_call", "arguments": {}}}
+_ARGUMENTS_OF_TRANSFORMERS = ("add_generation_prompt", "continue_final_message", "chat_template")
+
+
+class ChatTemplate:
+    """A tokenizer's chat template, with the variables that the user gives it."""
+
+    def __init__(self, tokenizer: Any, variables: dict[str, Any]) -> None:
+        self._tokenizer, self._variables = tokenizer, variables
+
+    def apply(self, messages: list[Message], tools: list[Any] | None = None, for_reply: bool = True) -> str:
+        """The messages as text, followed by the header of the assistant's next turn if `for_reply`."""
+        arguments = {"add_generation_prompt": True, "tools": tools, **self._variables, "tokenize": False}
+        if not for_reply:
+            arguments["add_generation_prompt"] = False
+        try:
+            return self._tokenizer.apply_chat_template(messages, **arguments)
+        except Exception as error:  # a template may raise anything
+            roles = ", ".join(message["role"] for message in messages)
+            raise DataError(f"The model's chat template refuses these messages ({roles}): {error}") from None
+
+    def reads(self, variable: str) -> bool:
+        """Whether a variable of that name can have any effect."""
+        pattern = rf"(?<![\w.'\"]){re.escape(variable)}\b"
+        return variable in _ARGUMENTS_OF_TRANSFORMERS or bool(re.search(pattern, self._source))
+
+    def knows_role(self, role: str) -> bool:
+        """Whether the template names a role, rather than writing out whichever it is given."""
+        return f'"{role}"' in self._source or f"'{role}'" in self._source
+
+    @functools.cached_property
+    def writes_tools(self) -> bool:
+        """Whether it shows the model the schemas of tools."""
+        return self.reads("tools") and "probe_tool" in self._try([_QUESTION], [_TOOL])
+
+    @functools.cached_property
+    def writes_tool_calls(self) -> bool:
+        """Whether it writes out the `tool_calls` of an assistant's message."""
+        turn = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+        return "probe_call" in self._try([_QUESTION, turn], [_TOOL], for_reply=False)
+
+    @functools.cached_property
+    def special_tokens(self) -> list[str]:
+        """The tokens with which it marks out turns."""
+        text = self._try([_QUESTION, _ANSWER, _QUESTION]) + self._try([_QUESTION, _ANSWER], for_reply=False)
+        return [token for token in dict.fromkeys(self._added_tokens(text)) if "think>" not in token]
+
+    @functools.cached_property
+    def reply_header(self) -> str:
+        """What stands between a user's text and the assistant's."""
+        text = self._try([_QUESTION | {"content": PLACEHOLDER}])
+        return text.partition(PLACEHOLDER)[2].partition("<think>")[0].strip()
+
+    def close_turn(self, turn: str, calls_tool: bool) -> str:
+        """End the text of a conversation's last turn with the token on which the model stops."""
+        end_token, trailer = self._turn_ending
+        turn = turn.removesuffix(trailer)
+        if end_token:
+            return turn.rstrip()
+        # Some templates close no turn: the model ends its own by opening the next one.
+        reply = {"role": "tool", "content": "ok"} if calls_tool else _QUESTION
+        following = self._try([_QUESTION, _ANSWER, reply]).partition(PLACEHOLDER)[2].removeprefix(trailer)
+        opening = [token for token in self._added_tokens(following)[:1] if following.startswith(token)]
+        return turn + (trailer + opening[0] if opening else end_of_text(self._tokenizer))
+
+    @functools.cached_property
+    def _turn_ending(self) -> tuple[str | None, str]:
+        """The token that ends the assistant's last turn, and the text that the template puts after it."""
+        closing = self.apply([_QUESTION, _ANSWER], for_reply=False).partition(PLACEHOLDER)[2]
+        if not (tokens := self._added_tokens(closing)):
+            return None, closing[len(closing.rstrip()) :]
+        # An EOS that follows only the very last turn marks the end of the document, not of the turn.
+        midway = self._try([_QUESTION, _ANSWER, _QUESTION]).partition(PLACEHOLDER)[2]
+        eos = self._tokenizer.eos_token
+        token = eos if eos in tokens and eos in common_prefix(closing, midway) else tokens[0]
+        return token, closing.partition(token)[2]
+
+    @functools.cached_property
+    def _source(self) -> str:
+        source = self._variables.get("chat_template") or self._tokenizer.chat_template
+        return "\n".join(source.values()) if isinstance(source, dict) else source
+
+    @functools.cached_property
+    def _added(self) -> dict[int, str]:
+        added = self._tokenizer.added_tokens_decoder
+        return {number: str(token) for number, token in added.items() if str(token).strip()}
+
+    def _added_tokens(self, text: str) -> list[str]:
+        ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return [self._added[number] for number in ids if number in self._added]
+
+    def _try(self, messages: list[Message], tools: list[Any] | None = None, for_reply: bool = True) -> str:
+        """An example's text, or nothing where the template can't write it."""
+        try:
+            return self.apply(messages, tools, for_reply)
+        except DataError:
+            return ""
+
+
+def end_of_text(tokenizer: Any) -> str:
+    """The token that ends an answer where no chat template names one."""
+    if not tokenizer.eos_token:
+        raise DataError("The tokenizer has no eos_token, so the model can't be taught where an answer ends.")
+    return tokenizer.eos_token
