@@ -49,7 +49,7 @@ class Generator(ModelActor):
         self._config = parse(GeneratorConfig, {"engine": engine, "update_mode": update_mode, **settings})
         args, device = self._config.engine_args, self._join_ranks()
         self._folder = resolve_model(args.model)
-        self._codec = Codec(self._folder, self._config)
+        self._codec = Codec(self._folder, self._config, self._place.replica, self._place.incarnation)
         skeleton = load_skeleton(self._folder, args.trust_remote_code)
         self._expected = named_weights(skeleton)
         self._engine: Engine = (
@@ -58,7 +58,7 @@ class Generator(ModelActor):
             else PytorchEngine(self._folder, args, self._codec.tokenizer.decode, device)
         )
         self._fetcher = Fetcher()
-        self._turn = asyncio.Lock()  # first come, first served: so the last update called wins
+        self._weights_lock = asyncio.Lock()  # first come, first served: so the last update called wins
 
     @endpoint(concurrent=True, idempotent=True)
     async def generate(self, prompt: Prompt, sampling_params: Any = None) -> list[Completion]:
@@ -68,28 +68,28 @@ class Generator(ModelActor):
 
     @endpoint(concurrent=True, idempotent=True)
     async def generate_batch(self, requests: list[tuple[Prompt, Any]]) -> list[list[Completion]]:
-        """`generate` for pairs of its arguments. They enter the engine together, so the result repeats."""
+        """Run `generate` on pairs of its arguments. They enter the engine together, so results repeat."""
         return await self._generate(requests)
 
     @endpoint(concurrent=True, sets_state=True, holds=pin)
     async def update_weights(self, version: int) -> None:
         """Fetch a version while generation goes on, then swap it in. If it can't be had, nothing changes."""
-        await self._in_turn(lambda: self._update(version))
+        await self._with_weights_lock(lambda: self._update(version))
 
     @endpoint(concurrent=True, idempotent=True)
     async def get_version(self) -> int | None:
-        """None on the initial weights."""
+        """Return the version of the weights in use; None for the initial ones."""
         return self._engine.version
 
     @endpoint(concurrent=True)
     async def save_model_params(self) -> None:
         """Keep a CPU copy of this rank's parameters, for `validate_model_params`."""
-        await self._in_turn(lambda: self._engine.inspect(_save_parameters))
+        await self._with_weights_lock(lambda: self._engine.inspect(_save_parameters))
 
     @endpoint(concurrent=True)
     async def validate_model_params(self, fn: Callable[[Any, torch.nn.Module, logging.Logger], Any]) -> Any:
         """Return `fn(saved_params, model, logger)`, where `model` is this rank's live module."""
-        return await self._in_turn(
+        return await self._with_weights_lock(
             lambda: self._engine.inspect(lambda model, saved: fn(saved, model, logger))
         )
 
@@ -118,44 +118,45 @@ class Generator(ModelActor):
     async def _generate(self, pairs: list[tuple[Prompt, Any]]) -> list[list[Completion]]:
         requests = [self._codec.request(prompt, params) for prompt, params in pairs]
         log_memory("before generation")
-        groups = await self._engine.generate(str(call_id.get()), requests)
+        outputs = await self._engine.generate(str(call_id.get()), requests)
         log_memory("after generation")
         self._release_gpu_cache()
         return [
-            [self._codec.completion(r, s) for s in samples]
-            for r, samples in zip(requests, groups, strict=True)
+            [self._codec.completion(request, output) for output in request_outputs]
+            for request, request_outputs in zip(requests, outputs, strict=True)
         ]
 
-    async def _in_turn(self, work: Callable[[], Awaitable[Any]]) -> Any:
-        """Never cancelled, because the ranks of a replica must all do the same."""
+    async def _with_weights_lock(self, work: Callable[[], Awaitable[Any]]) -> Any:
+        """Do `work` alone and to its end, even if cancelled: a replica's ranks must all do the same."""
 
-        async def take_turn() -> Any:
-            async with self._turn:
+        async def locked() -> Any:
+            async with self._weights_lock:
                 return await work()
 
-        return await to_the_end(take_turn())
+        return await to_the_end(locked())
 
     async def _update(self, version: int) -> None:
         log_memory("before the weight update")
         async with AsyncExitStack() as stack:
             try:
-                weights = self._fitted(await stack.enter_async_context(self._fetcher.fetch(version)))
+                weights = self._checked_weights(await stack.enter_async_context(self._fetcher.fetch(version)))
             except Exception as error:
-                await self._agree(error)
+                await self._raise_if_any_rank_failed(error)
                 raise
-            await self._agree(None)
+            await self._raise_if_any_rank_failed(None)
             await self._engine.load(weights, version, drain=self._config.update_mode == "drain")
         self._release_gpu_cache()
         log_memory("after the weight update")
 
-    def _fitted(self, snapshot: Any) -> Weights:
+    def _checked_weights(self, snapshot: Any) -> Weights:
+        """Return a snapshot as whole weights, having checked that they fit the model."""
         if "lora" in snapshot.metadata:
             snapshot = MergedAdapter(snapshot, self._folder, self._config.engine_args.trust_remote_code)
         snapshot.check(self._expected)
         return snapshot
 
-    async def _agree(self, failure: Exception | None) -> None:
-        """Either all ranks have the version or none swaps: half of each would be no model at all."""
+    async def _raise_if_any_rank_failed(self, failure: Exception | None) -> None:
+        """Share the outcome of a fetch, so that all ranks swap or none: half of each is no model at all."""
         failures = [failure] * self.world_size
         if self.world_size > 1:
             await asyncio.to_thread(dist.all_gather_object, failures, failure)

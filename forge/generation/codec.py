@@ -1,4 +1,4 @@
-"""Between users' terms and an engine's: prompts become requests, and samples become completions."""
+"""Translate for an engine: prompts become its requests, and its outputs become completions."""
 
 import random
 from typing import Any
@@ -6,13 +6,15 @@ from typing import Any
 from forge.data.prompts import Renderer
 from forge.errors import DataError
 from forge.generation.config import GeneratorConfig
-from forge.generation.protocol import Request, Sample
+from forge.generation.protocol import Output, Request
 from forge.models.loading import context_length, eos_token_ids, load_model_config, load_tokenizer
 from forge.types import Completion, Prompt
 
 
 class Codec:
-    def __init__(self, folder: str, config: GeneratorConfig) -> None:
+    """A model's tokenizer and limits, with the sampling parameters that a request leaves out."""
+
+    def __init__(self, folder: str, config: GeneratorConfig, replica: int = 0, incarnation: int = 0) -> None:
         args = config.engine_args
         model_config = load_model_config(folder, args.trust_remote_code)
         self.tokenizer = load_tokenizer(folder, args.trust_remote_code)
@@ -20,9 +22,10 @@ class Codec:
         self._eos = eos_token_ids(folder, model_config, self.tokenizer)
         self._context = context_length(model_config, args.max_model_len)
         self._vocabulary = model_config.get_text_config().vocab_size
-        self._seeds = random.Random(args.seed)
+        self._seeds = _seed_stream(args.seed, replica, incarnation)
 
     def request(self, prompt: Prompt, sampling_params: Any) -> Request:
+        """Check and encode a prompt, and fill in its parameters."""
         params = self._defaults.updated(sampling_params)
         prompt_ids = self._encode(prompt)
         if len(prompt_ids) >= self._context:
@@ -31,24 +34,29 @@ class Codec:
                 "included. Shorten it, or raise engine_args.max_model_len if the model allows."
             )
         params.max_tokens = min(params.max_tokens, self._context - len(prompt_ids))
+        if params.logprobs:
+            params.logprobs = min(params.logprobs, self._vocabulary)
         if not params.ignore_eos:
             params.stop_token_ids = sorted(self._eos.union(params.stop_token_ids))
         if params.seed is None:
             params.seed = self._seeds.getrandbits(62)
         return Request(prompt_ids, params)
 
-    def completion(self, request: Request, sample: Sample) -> Completion:
-        on_stop_token = sample.token_ids[-1] in request.params.stop_token_ids
-        text = self.tokenizer.decode(sample.token_ids[:-1] if on_stop_token else sample.token_ids)
+    def completion(self, request: Request, output: Output) -> Completion:
+        """Decode an output, leaving what stopped it out of the text."""
+        on_stop_token = output.token_ids[-1] in request.params.stop_token_ids
+        text = self.tokenizer.decode(output.token_ids[:-1] if on_stop_token else output.token_ids)
         end = min((text.index(stop) for stop in request.params.stop if stop in text), default=None)
         return Completion(
             text=text[:end],
             prompt_ids=request.prompt_ids,
-            token_ids=sample.token_ids,
-            logprobs=sample.logprobs,
-            stop_reason=sample.stop_reason,
-            generator_version=sample.versions[0],
-            versions=sample.versions,
+            token_ids=output.token_ids,
+            logprobs=output.logprobs,
+            stop_reason=output.stop_reason,
+            generator_version=output.versions[0],
+            versions=output.versions,
+            kept_ids=output.kept_ids if len(output.kept_ids) == len(output.token_ids) else None,
+            top_logprobs=output.top_logprobs or None,
         )
 
     def _encode(self, prompt: Any) -> list[int]:
@@ -66,3 +74,10 @@ class Codec:
                     f"{token!r:.80} is not a token id: they run from 0 to {self._vocabulary - 1}."
                 )
         return list(prompt)
+
+
+def _seed_stream(seed: int | None, replica: int, incarnation: int) -> random.Random:
+    """The seeds for requests that have none. No replica repeats another's, or its own after a restart."""
+    if seed is None or replica == incarnation == 0:
+        return random.Random(seed)
+    return random.Random(f"{seed}/{replica}/{incarnation}")

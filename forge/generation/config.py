@@ -21,13 +21,24 @@ _VLLM_TUNING = {
     "enforce_eager",
     "gpu_memory_utilization",
 }
+# Forge depends on its own values for these settings of vLLM's.
+_VLLM_OVERRIDDEN = {
+    "generation_config": "sampling follows sampling_params alone",
+    "override_generation_config": "sampling follows sampling_params alone",
+    "logprobs_mode": "Forge needs the log-probabilities of the distribution that is drawn from",
+    "worker_extension_cls": "Forge updates the weights through an extension of its own",
+}
+VLLM_MAX_KEPT = 256
+"""The largest `top_k` for which vLLM is asked which tokens it kept. Each costs it a log-probability."""
 
 
 class SamplingParams(Settings):
+    """How tokens are drawn, and when to stop."""
+
     n: int = Field(1, ge=1)
-    """Samples per prompt. A run sets this from `group_size`."""
+    """Completions per prompt. A run sets this from `group_size`."""
     max_tokens: int = Field(256, ge=1)
-    """The most new tokens in a sample."""
+    """The most new tokens in a completion."""
     temperature: float = Field(1.0, ge=0)
     """0 is greedy."""
     top_p: float = Field(1.0, gt=0, le=1)
@@ -35,29 +46,37 @@ class SamplingParams(Settings):
     top_k: int = Field(0, ge=-1)
     """Draw from this many of the likeliest tokens; 0 and -1 are off."""
     stop: list[str] = []
-    """Strings that end a sample."""
+    """Strings that end a completion."""
     stop_token_ids: list[int] = []
-    """Tokens that end a sample, besides the model's own end-of-sequence tokens."""
+    """Tokens that end a completion, besides the model's own end-of-sequence tokens."""
     ignore_eos: bool = False
     """Go on past the model's end-of-sequence tokens."""
     seed: int | None = Field(None, ge=0)
     """Fixes the draws of a request. A run derives one for each prompt from its own `seed`."""
+    logprobs: int | None = Field(None, ge=0)
+    """Report this many of the likeliest tokens of each draw, as `Completion.top_logprobs`."""
 
     @field_validator("stop", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
         strings = [value] if isinstance(value, str) else value or []
         if isinstance(strings, list) and "" in strings:
-            raise ValueError("an empty stop string would end every sample at once. Remove it.")
+            raise ValueError("an empty stop string would end every completion at once. Remove it.")
         return strings
 
+    @property
+    def truncates(self) -> bool:
+        """Whether `top_k` or `top_p` cuts off the distribution that is drawn from."""
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1)
+
     def updated(self, changes: Any) -> "SamplingParams":
+        """A copy of these parameters, with those that `changes` sets."""
         given = parse(SamplingParams, changes, "sampling_params")
         return self.model_copy(update=given.model_dump(exclude_unset=True))
 
 
 class EngineArgs(Settings):
-    """Any other key goes to vLLM as it is."""
+    """The model and the engine's limits. Any other key goes to vLLM as it is."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -70,20 +89,22 @@ class EngineArgs(Settings):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """`auto` is bf16 where the hardware is fast at it, otherwise fp32."""
     max_model_len: int | None = Field(None, ge=2)
-    """The most tokens in a prompt and its sample. By default the model's limit, if vLLM has room for it."""
+    """The most tokens in a prompt and its completion. By default the model's limit, if vLLM has room."""
     max_num_seqs: int = Field(256, ge=1)
-    """The most samples in one decode step."""
+    """The most completions in one decode step."""
     max_num_batched_tokens: int = Field(4096, ge=1)
     """The most prompt tokens in one prefill."""
     kv_cache_memory_bytes: int = Field(4 << 30, ge=1)
     """Requests wait while their keys and values might not fit in this much memory on each rank."""
     seed: int | None = Field(None, ge=0)
-    """Seeds the requests that have no seed of their own."""
+    """Seeds the requests that have no seed of their own. Replicas and restarts get distinct streams."""
     trust_remote_code: bool = False
     """Run Python code that ships with the model."""
 
 
 class GeneratorConfig(Settings):
+    """The arguments of a `Generator`."""
+
     engine: Literal["auto", "pytorch", "vllm"] = "auto"
     """`auto` is vLLM when it is installed and the service has GPUs, otherwise the built-in engine."""
     engine_args: EngineArgs
@@ -94,7 +115,7 @@ class GeneratorConfig(Settings):
     @model_validator(mode="before")
     @classmethod
     def _without_nones(cls, values: Any) -> Any:
-        """None is the constructor's default. With no `engine_args`, the error should name their `model`."""
+        """Drop the constructor's Nones. With no `engine_args`, the error should name their `model`."""
         if not isinstance(values, dict):
             return values
         return {"engine_args": {}} | {key: value for key, value in values.items() if value is not None}
@@ -117,3 +138,36 @@ class GeneratorConfig(Settings):
                 f"Unknown key 'engine_args.{key}' for the pytorch engine. {suggest(key, known)}"
             )
         return "pytorch"
+
+    def reports_kept_tokens(self, procs: int, with_gpus: bool) -> bool:
+        """False if `top_p` or `top_k` cuts tokens off, and the engine can't fill in `Completion.kept_ids`."""
+        params = self.sampling_params
+        if not params.truncates or self.choose_engine(procs, with_gpus) == "pytorch":
+            return True
+        return 0 < params.top_k <= VLLM_MAX_KEPT
+
+    def unused_keys(self, procs: int, with_gpus: bool) -> dict[str, str]:
+        """The dotted keys whose values have no effect on a service of this shape, each with the reason."""
+        args, params = self.engine_args, self.sampling_params
+        if self.choose_engine(procs, with_gpus) == "vllm":
+            ignored = _VLLM_OVERRIDDEN
+        else:
+            ignored = dict.fromkeys(_VLLM_TUNING, "it tunes vLLM, and this service runs the built-in engine")
+        unused = {
+            f"engine_args.{key}": ignored[key]
+            for key, value in (args.model_extra or {}).items()
+            if key in ignored and value is not None
+        }
+        if args.seed is not None and params.seed is not None:
+            unused["engine_args.seed"] = "sampling_params.seed gives every request its seed"
+        if params.temperature == 0:
+            is_set = {
+                "sampling_params.top_p": params.top_p < 1,
+                "sampling_params.top_k": params.top_k > 0,
+                "sampling_params.seed": params.seed is not None,
+                "engine_args.seed": args.seed is not None,
+            }
+            unused |= {key: "a temperature of 0 takes the likeliest token" for key in is_set if is_set[key]}
+        elif params.top_k == 1 and params.top_p < 1:
+            unused["sampling_params.top_p"] = "a top_k of 1 leaves only the likeliest token"
+        return unused

@@ -1,7 +1,8 @@
 """What a generator asks of an engine."""
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -12,48 +13,76 @@ from forge.generation.config import SamplingParams
 
 @dataclass
 class Request:
+    """A prompt for an engine to complete `params.n` times."""
+
     prompt_ids: list[int]
     params: SamplingParams
-    """Complete: it has a seed, all stop ids, and a `max_tokens` that fits the context."""
+    """They have a seed, all stop ids, and a `max_tokens` that fits the context."""
 
 
 @dataclass
-class Sample:
-    token_ids: list[int]
-    logprobs: list[float]
-    versions: list[int | None]
-    stop_reason: str
+class Output:
+    """The tokens of one completion, as an engine draws them. The fields are those of `Completion`."""
+
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int | None] = field(default_factory=list)
+    kept_ids: list[list[int]] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    stop_reason: str = "length"
+
+    def append(
+        self,
+        token: int,
+        logprob: float,
+        version: int | None,
+        kept_ids: list[int] | None,
+        top_logprobs: dict[int, float] | None,
+    ) -> None:
+        """Record one draw."""
+        self.token_ids.append(token)
+        self.logprobs.append(logprob)
+        if self.versions[-1:] != [version]:
+            self.versions.append(version)
+        if kept_ids is not None:
+            self.kept_ids.append(kept_ids)
+        if top_logprobs is not None:
+            self.top_logprobs.append(top_logprobs)
+
+    def copy(self) -> "Output":
+        """Copy the draws so far, so that each copy can go on in its own way."""
+        return Output(**{name: copy.copy(value) for name, value in vars(self).items()})
 
 
 class Weights(Protocol):
-    """Whole tensors under transformers' names. It pickles small, for workers on the same host."""
+    """Whole tensors under transformers' names. The object pickles small, for workers on the same host."""
 
     def tensor(self, name: str) -> torch.Tensor: ...
 
 
 class Engine(Protocol):
-    """One per rank. Every rank gets every call; `load` and `inspect` come one at a time."""
+    """One rank's sampling engine. Every rank gets every call; `load` and `inspect` come one at a time.
+
+    Once an engine can't work any more, all but `close` raise `ActorBrokenError`, calls in progress too.
+    """
 
     @property
-    def version(self) -> int | None: ...
+    def version(self) -> int | None:
+        """The version of the weights in use; None for the initial ones."""
 
-    async def generate(self, key: str, requests: list[Request]) -> list[list[Sample]]:
-        """The requests enter together and in order. `key` names the call on all ranks. Cancelling aborts."""
+    async def generate(self, call_id: str, requests: list[Request]) -> list[list[Output]]:
+        """Complete the requests, which enter together and in order. Cancelling the call aborts them."""
 
     async def load(self, weights: Weights, version: int, drain: bool) -> None:
         """Swap the weights between two steps; with `drain`, only once running requests have finished."""
 
     async def inspect(self, function: Callable[[torch.nn.Module, dict[str, Any]], Any]) -> Any:
-        """Return `function(model, notes)` for this rank's live model. `notes` lasts from call to call."""
+        """Return `function(model, state)` for this rank's live model. `state` lasts from call to call."""
 
-    async def close(self) -> None: ...
-
-
-def with_version(versions: list[int | None], version: int | None) -> list[int | None]:
-    """A sample's versions, once `version` has added a token to it."""
-    return versions if versions[-1:] == [version] else [*versions, version]
+    async def close(self) -> None:
+        """Stop the engine."""
 
 
 def half_loaded(version: int) -> WeightsError:
-    """What an engine raises instead of sampling from a mixture of two versions."""
+    """The error that an engine raises instead of sampling from a mixture of two versions."""
     return WeightsError(f"Loading version {version} failed part way. Update the weights again.")

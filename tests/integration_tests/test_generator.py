@@ -7,12 +7,13 @@ import uuid
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 
 from forge.actors.generator import Generator
 from forge.actors.trainer import RLTrainer
 from forge.controller import endpoint
 from forge.controller.provisioner import shutdown
-from forge.errors import WeightsError
+from forge.errors import ReplicaDiedError, WeightsError
 from forge.util.tasks import together
 from tests.episodes import random_episodes
 from tests.oracle import assert_sampled_from, distributions, greedy, reference_model
@@ -121,6 +122,26 @@ async def test_logprobs_are_those_of_the_cut_off_distribution(policy, model, lim
     expected = dict(zip(tokens[:kept].tolist(), best[:kept].log_softmax(0).tolist(), strict=True))
     for completion in await policy.generate.route([5, 6], {"n": 16, "max_tokens": 1} | limit):
         assert completion.logprobs[0] == pytest.approx(expected[completion.token_ids[0]], abs=2e-4)
+
+
+@pytest.mark.parametrize("limit", [{}, {"top_k": 3}, {"top_k": 40, "top_p": 0.5}])
+async def test_each_draw_reports_its_kept_and_likeliest_tokens(policy, model, limit):
+    params = {"n": 6, "max_tokens": 5, "temperature": 0.5, "logprobs": 4, "seed": 0} | limit
+    for completion in await policy.generate.route([5, 6], params):
+        whole = distributions(model, [5, 6], completion.token_ids, 0.5).detach()
+        assert len(completion.top_logprobs) == len(whole)
+        assert (completion.kept_ids is None) == (not limit)
+        for position, logprobs in enumerate(whole):
+            best, tokens = logprobs.topk(limit.get("top_k", len(logprobs)))
+            if "top_p" in limit:
+                count = int((best.softmax(0).cumsum(0) < limit["top_p"]).sum()) + 1
+                best, tokens = best[:count], tokens[:count]
+            expected = dict(zip(tokens.tolist(), best.log_softmax(0).tolist(), strict=True))
+            assert completion.top_logprobs[position] == pytest.approx(
+                dict(itertools.islice(expected.items(), 4)), abs=5e-4
+            )
+            if limit:
+                assert completion.kept_ids[position] == sorted(expected)
 
 
 async def test_stop_ids_and_strings(policy, model):
@@ -235,3 +256,17 @@ async def test_a_replica_is_replaced_when_its_engine_dies(policy, push):
     assert_sampled_from(model, (await running)[:2], tolerance=1e-3)
     [after] = await policy.status()
     assert (after["restarts"], after["version"]) == (before["restarts"] + 1, version)
+
+
+@slow
+async def test_a_replica_is_replaced_when_one_ranks_engine_stops_in_a_live_process(policy, model):
+    def stop_the_last_rank(*_):
+        if not dist.is_initialized() or dist.get_rank() == dist.get_world_size() - 1:
+            raise SystemExit
+
+    [before] = await policy.status()
+    with pytest.raises(ReplicaDiedError, match="engine"):
+        await policy.validate_model_params.route(stop_the_last_rank)
+    assert_sampled_from(model, await policy.generate.route("Hello", {"max_tokens": 4}))
+    [after] = await policy.status()
+    assert after["restarts"] == before["restarts"] + 1

@@ -5,7 +5,7 @@ import torch
 
 
 class KVCache:
-    """Nothing is freed by hand: when slots run short, all that no live sequence uses are collected."""
+    """A pool of slots. None is freed by hand: when they run short, those out of use are collected."""
 
     def __init__(self, layers: int, heads: int, channels: int, like: torch.Tensor) -> None:
         self.layers = [like.new_zeros(0, 2, heads, channels) for _ in range(layers)]
@@ -17,6 +17,7 @@ class KVCache:
         return len(self.layers[0])
 
     def allocate(self, count: int, live: list[np.ndarray]) -> np.ndarray:
+        """Return `count` slots that no sequence in `live` uses, growing the pool if need be."""
         if len(self._free) < count:
             used = np.concatenate([np.arange(0), *live])
             capacity = self.capacity

@@ -35,11 +35,12 @@ class _Layer:
 class Decoder:
     """A runner whose contexts are arrays of cache slots."""
 
-    def __init__(self, model: Any, device: torch.device, group: Any) -> None:
-        self.model, self._device, self._group = model.requires_grad_(False), device, group
-        self._rank, self._ranks = (dist.get_rank(group), dist.get_world_size(group)) if group else (0, 1)
+    def __init__(self, model: Any, device: torch.device, process_group: Any) -> None:
+        self.model, self._device, self._process_group = model.requires_grad_(False), device, process_group
+        self._rank = dist.get_rank(process_group) if process_group else 0
+        self._ranks = dist.get_world_size(process_group) if process_group else 1
         for name, parameter in model.named_parameters():
-            parameter.data = self._part(name, parameter.data)
+            parameter.data = self._shard(name, parameter.data)
         self._layers = [_fuse_layer(layer, device) for layer in model.model.layers]
         model.to(device)
         release_free_memory()  # the projections as they were before fusing
@@ -54,9 +55,9 @@ class Decoder:
         self.bytes_per_token = self._cache.bytes_per_token
 
     def load(self, name: str, whole: torch.Tensor) -> None:
-        self._weights[name].copy_(self._part(name, whole))
+        self._weights[name].copy_(self._shard(name, whole))
 
-    def rest(self) -> None:
+    def release_cache(self) -> None:
         if self._cache.capacity:
             self._cache.clear()
             release_free_memory()
@@ -94,19 +95,21 @@ class Decoder:
         for layer, cache in zip(self._layers, self._cache.layers, strict=True):
             qkv = ops.linear(ops.add_norm(residual, x, layer.attention_norm), *layer.qkv)
             ops.rotate_and_store(qkv, layer.head_norms, cos, sin, cache, slots)
-            x = self._join(attend(qkv, cache), *layer.out)
+            x = self._project_and_reduce(attend(qkv, cache), *layer.out)
             gate_up = ops.linear(ops.add_norm(residual, x, layer.mlp_norm), *layer.gate_up)
-            x = self._join(ops.swiglu(gate_up), *layer.down)
+            x = self._project_and_reduce(ops.swiglu(gate_up), *layer.down)
         return ops.add_norm(residual, x, model.norm.weight)
 
-    def _join(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        """A projection whose input is split over the ranks."""
+    def _project_and_reduce(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Apply a projection whose input is split over the ranks, and sum their results."""
         x = self._ops.linear(x, weight, bias if self._rank == 0 else None)
-        if self._group:
-            dist.all_reduce(x, group=self._group)
+        if self._process_group:
+            dist.all_reduce(x, group=self._process_group)
         return x
 
-    def _part(self, name: str, whole: torch.Tensor) -> torch.Tensor:
+    def _shard(self, name: str, whole: torch.Tensor) -> torch.Tensor:
         dim = _SPLIT.get(name.split(".")[-2], whole.ndim)
         return whole.chunk(self._ranks, dim)[self._rank] if dim < whole.ndim else whole
 

@@ -1,7 +1,8 @@
-"""The engine's thread: it takes commands between steps, and keeps tensor-parallel ranks in lockstep."""
+"""The built-in engine. Its thread takes commands between steps, and keeps the ranks in lockstep."""
 
 import asyncio
 import contextlib
+import functools
 import queue
 import threading
 from collections.abc import Callable
@@ -11,12 +12,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from forge.errors import ServiceUnavailableError
+from forge.errors import ActorBrokenError, ServiceUnavailableError, WeightsError
 from forge.generation.config import EngineArgs
-from forge.generation.protocol import Request, Sample, Weights, half_loaded
+from forge.generation.protocol import Output, Request, Weights, half_loaded
 from forge.generation.pytorch.decoder import Decoder
 from forge.generation.pytorch.general import GeneralRunner
-from forge.generation.pytorch.scheduler import Job, Runner, Scheduler
+from forge.generation.pytorch.scheduler import RequestState, Runner, Scheduler
 from forge.models.loading import (
     check_tensor_parallel,
     compute_dtype,
@@ -25,157 +26,206 @@ from forge.models.loading import (
     supports_prefix_tree,
 )
 from forge.util.cores import CoreShare
+from forge.util.logging import get_logger
+
+logger = get_logger(__name__)
 
 _IDLE_SECONDS = 60  # rank 0 speaks at least this often, or the others' collective would time out
-_TASK_SECONDS = 600
+_ACTION_SECONDS = 600  # how long a rank waits for its own copy of an action that rank 0 announced
 
 
 class PytorchEngine:
+    """An `Engine` in plain PyTorch. Rank 0's commands decide what every rank does, and when."""
+
     def __init__(
         self, folder: str, args: EngineArgs, to_text: Callable[[list[int]], str], device: torch.device
     ) -> None:
-        """With tensor parallelism, torch.distributed's default group must span the replica."""
+        """Load the model. With tensor parallelism, the default process group must span the replica."""
         model = load_model(folder, compute_dtype(args.dtype, device), args.trust_remote_code)
         check_tensor_parallel(model.config, args.tensor_parallel_size, "engine_args.tensor_parallel_size")
-        self._group = dist.new_group() if args.tensor_parallel_size > 1 else None
-        self._leads = not self._group or dist.get_rank() == 0
+        self._process_group = dist.new_group() if args.tensor_parallel_size > 1 else None
+        self._is_leader = not self._process_group or dist.get_rank() == 0
         self._device = device
         self._runner: Runner = (
-            Decoder(model, device, self._group)
+            Decoder(model, device, self._process_group)
             if supports_prefix_tree(model.config)
             else GeneralRunner(model, device)
         )
-        self._scheduler = Scheduler(self._runner, args, to_text, self._group)
+        self._scheduler = Scheduler(self._runner, args, to_text, self._process_group)
         self._cores = CoreShare()
-        self._notes: dict[str, Any] = {}
-        self._broken: Exception | None = None
-        self._commands: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()  # rank 0's count for all
-        self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._inspection_state: dict[str, Any] = {}
+        self._load_error: Exception | None = None
+        self._exit_error: Exception | None = None  # what every call raises once the thread has ended
+        self._commands: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self._actions: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._draining = False
-        self._calls: dict[str, list[Job]] = {}
+        self._calls: dict[str, list[RequestState]] = {}
         self._replies: dict[str, Future[Any]] = {}
-        self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
+        self._awaited: set[Future[Any]] = set()
+        self._thread = threading.Thread(target=self._run_thread, name="engine", daemon=True)
         self._thread.start()
 
     @property
     def version(self) -> int | None:
+        self._check_alive()
         return self._scheduler.version
 
-    async def generate(self, key: str, requests: list[Request]) -> list[list[Sample]]:
-        reply = self._replies.setdefault(key, Future())
-        self._send("add", key, requests)
+    async def generate(self, call_id: str, requests: list[Request]) -> list[list[Output]]:
+        reply = self._replies.setdefault(call_id, Future())
+        self._send("add", call_id, requests)
         try:
-            return await asyncio.wrap_future(reply)
+            return await self._wait_for(reply)
         except asyncio.CancelledError:
-            self._send("abort", key)
+            self._send("abort", call_id)
             raise
         finally:
-            self._replies.pop(key, None)
+            self._replies.pop(call_id, None)
 
     async def load(self, weights: Weights, version: int, drain: bool) -> None:
         def swap() -> None:
-            self._broken = half_loaded(version)
+            self._load_error = half_loaded(version)
             for name in named_weights(self._runner.model):
                 self._runner.load(name, weights.tensor(name))
-            self._scheduler.version, self._broken = version, None
+            self._scheduler.version, self._load_error = version, None
 
         await self._between_steps(swap, drain)
 
     async def inspect(self, function: Callable[[torch.nn.Module, dict[str, Any]], Any]) -> Any:
-        return await self._between_steps(lambda: function(self._runner.model, self._notes), drain=False)
+        action = functools.partial(function, self._runner.model, self._inspection_state)
+        return await self._between_steps(action, drain=False)
 
     async def close(self) -> None:
         self._send("stop")
         await asyncio.to_thread(self._thread.join, 5)
 
-    async def _between_steps(self, task: Callable[[], Any], drain: bool) -> Any:
+    async def _between_steps(self, action: Callable[[], Any], drain: bool) -> Any:
+        """Run `action` on the engine's thread, at the same point on every rank."""
         result: Future[Any] = Future()
-        self._tasks.put((task, result))
-        self._send("task", drain)
-        return await asyncio.wrap_future(result)
+        self._actions.put((action, result))
+        self._send("drain" if drain else "act")
+        return await self._wait_for(result)
+
+    async def _wait_for(self, result: Future[Any]) -> Any:
+        """Wait for the engine's thread to give a result, or to end."""
+        self._awaited.add(result)  # before the check, so that a thread that ends after it sees this
+        try:
+            self._check_alive()
+            return await asyncio.wrap_future(result)
+        finally:
+            self._awaited.discard(result)
+
+    def _check_alive(self) -> None:
+        if self._exit_error:
+            raise self._exit_error
 
     def _send(self, *command: Any) -> None:
-        if self._leads:
+        if self._is_leader:
             self._commands.put(command)
 
     # Everything below runs on the engine's thread.
+
+    def _run_thread(self) -> None:
+        """Serve commands, and leave no caller waiting however that ends."""
+        try:
+            self._serve()
+            self._exit_error = ServiceUnavailableError("The generator has been shut down.")
+        except BaseException as error:
+            self._exit_error = ActorBrokenError(
+                f"lost its engine's thread to {type(error).__name__}: {error}"
+            )
+            logger.exception("The engine's thread failed.")
+        for result in self._awaited.copy():
+            _resolve(result.set_exception, self._exit_error)
 
     @torch.no_grad()
     def _serve(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        while self._obey(wait=True):
+        while self._handle_commands(wait=True):
             with self._cores.busy():
                 while self._calls or self._draining:
                     self._step()
-                    if not self._obey(wait=False):
+                    if not self._handle_commands(wait=False):
                         return
-            self._runner.rest()
+            self._runner.release_cache()
 
-    def _obey(self, wait: bool) -> bool:
-        """Carry out the commands that have arrived. False means stop."""
-        for command in self._receive(wait):
+    def _handle_commands(self, wait: bool) -> bool:
+        """Carry out the commands that have arrived. Return False if one says to stop."""
+        for command in self._receive_commands(wait):
             match command:
-                case "add", key, requests:
-                    self._calls[key] = [Job(key, request) for request in requests]
-                    self._scheduler.waiting += self._calls[key]
-                case "abort", key:
-                    self._scheduler.abort(key)
-                    self._calls.pop(key, None)
-                case "task", True:
+                case "add", call_id, requests:
+                    self._calls[call_id] = [RequestState(call_id, request) for request in requests]
+                    self._scheduler.waiting += self._calls[call_id]
+                case "abort", call_id:
+                    self._scheduler.abort(call_id)
+                    self._calls.pop(call_id, None)
+                case ("drain",):
                     self._draining = True
-                case "task", False:
-                    self._run_task()
+                case ("act",):
+                    self._run_action()
                 case ("stop",):
-                    self._fail_all(ServiceUnavailableError("The generator has been shut down."))
                     return False
         return True
 
-    def _receive(self, wait: bool) -> list[tuple[Any, ...]]:
+    def _receive_commands(self, wait: bool) -> list[tuple[Any, ...]]:
         commands: list[tuple[Any, ...]] = []
         with contextlib.suppress(queue.Empty):
-            while self._leads:
+            while self._is_leader:
                 commands.append(self._commands.get(block=wait and not commands, timeout=_IDLE_SECONDS))
-        if self._group:
+        if self._process_group:
             box = [commands]
-            dist.broadcast_object_list(box, group_src=0, group=self._group, device=torch.device("cpu"))
+            dist.broadcast_object_list(
+                box, group_src=0, group=self._process_group, device=torch.device("cpu")
+            )
             return box[0]
         return commands
 
     def _step(self) -> None:
+        """Advance the batch by one step, and reply to the calls that it finishes."""
         if self._draining and not self._scheduler.running:
             self._draining = False
-            return self._run_task()
-        if self._broken:
-            return self._fail_all(self._broken)
+            return self._run_action()
+        if self._load_error:
+            return self._fail_calls(self._load_error)
         self._cores.rebalance()
+        # Any other error ends the thread: a device's errors are sticky, and ranks would fall out of step.
         try:
             self._scheduler.step(admit=not self._draining)
-        except Exception as error:
-            return self._fail_all(error)
-        for key in [key for key, jobs in self._calls.items() if all(job.done for job in jobs)]:
-            samples = [[job.samples[i] for i in sorted(job.samples)] for job in self._calls.pop(key)]
-            _settle(self._reply(key).set_result, samples)
+        except WeightsError as error:  # a new replica would get the same weights
+            return self._fail_calls(error)
+        except torch.OutOfMemoryError as error:
+            if self._process_group:
+                raise
+            return self._fail_calls(error)
+        for call_id in [call_id for call_id, states in self._calls.items() if all(s.done for s in states)]:
+            outputs = [[s.outputs[i] for i in sorted(s.outputs)] for s in self._calls.pop(call_id)]
+            _resolve(self._reply(call_id).set_result, outputs)
 
-    def _run_task(self) -> None:
-        task, result = self._tasks.get(timeout=_TASK_SECONDS)
+    def _run_action(self) -> None:
+        action, result = self._actions.get(timeout=_ACTION_SECONDS)
         self._cores.rebalance()
         try:
-            _settle(result.set_result, task())
+            _resolve(result.set_result, action())
+        except (torch.AcceleratorError, dist.DistError):
+            raise  # the device or the process group will never work again
+        except StopIteration:  # an asyncio future refuses it, and would never finish
+            _resolve(result.set_exception, RuntimeError("The function raised StopIteration."))
         except Exception as error:
-            _settle(result.set_exception, error)
+            _resolve(result.set_exception, error)
 
-    def _fail_all(self, error: Exception) -> None:
-        for key in self._calls:
-            self._scheduler.abort(key)
-            _settle(self._reply(key).set_exception, error)
+    def _fail_calls(self, error: Exception) -> None:
+        for call_id in self._calls:
+            self._scheduler.abort(call_id)
+            _resolve(self._reply(call_id).set_exception, error)
         self._calls.clear()
 
-    def _reply(self, key: str) -> Future[Any]:
-        """Rank 0's command can reach another rank, and finish, before that rank's own call arrives."""
-        return self._replies.get(key, Future()) if self._leads else self._replies.setdefault(key, Future())
+    def _reply(self, call_id: str) -> Future[Any]:
+        """The future for a call's outputs. Beyond rank 0, they can be ready before the call arrives."""
+        if self._is_leader:
+            return self._replies.get(call_id, Future())
+        return self._replies.setdefault(call_id, Future())
 
 
-def _settle(setter: Callable[[Any], None], outcome: Any) -> None:
+def _resolve(setter: Callable[[Any], None], outcome: Any) -> None:
     with contextlib.suppress(InvalidStateError):  # the caller has gone
         setter(outcome)

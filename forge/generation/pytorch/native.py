@@ -17,12 +17,13 @@ from forge.util.logging import get_logger
 _SOURCE = Path(__file__).with_name("kernels.c")
 _FLAGS = ["-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-Wno-psabi", "-shared", "-fPIC"]
 # Past this many rows, torch's matmul has repaid its repacking of the weights.
-_MOST_ROWS = {torch.bfloat16: 48, torch.float32: 384}
+_MAX_ROWS = {torch.bfloat16: 48, torch.float32: 384}
 
 
 def best_ops(
     heads: int, kv_heads: int, channels: int, eps: float, dtype: torch.dtype, device: torch.device
 ) -> TorchOps:
+    """The compiled kernels where they can be built, otherwise plain torch."""
     if device.type == "cpu" and channels % 32 == 0:
         shape = {"HEADS": heads, "KV_HEADS": kv_heads, "CHANNELS": channels, "EPS": f"{eps:e}f"}
         try:
@@ -35,7 +36,7 @@ def best_ops(
 
 
 class NativeOps(TorchOps):
-    """Every tensor must be contiguous, as the decoder's are."""
+    """The operations as compiled kernels. Every tensor must be contiguous, as the decoder's are."""
 
     def __init__(self, heads: int, kv_heads: int, channels: int, eps: float, library: ctypes.CDLL) -> None:
         super().__init__(heads, kv_heads, channels, eps)
@@ -44,7 +45,7 @@ class NativeOps(TorchOps):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         (rows, width), outputs = x.shape, weight.shape[0]
-        if not self._has_linear or rows > _MOST_ROWS[x.dtype] or width % 32 or outputs % 16:
+        if not self._has_linear or rows > _MAX_ROWS[x.dtype] or width % 32 or outputs % 16:
             return super().linear(x, weight, bias)
         out = x.new_empty(rows, outputs)
         _call(self._library.linear, out, x, weight, rows, outputs, width)
@@ -92,9 +93,9 @@ def _call(kernel: Callable[..., None], *arguments: Tensor | int) -> None:
 def _compile(constants: dict[str, object]) -> ctypes.CDLL:
     command = [os.environ.get("CC", "cc"), *_FLAGS, *(f"-D{k}={v}" for k, v in constants.items())]
     # The processor is part of the name: machines of a cluster may share a home folder.
-    recipe = repr((command, _SOURCE.read_text(), sorted(torch.cpu.get_capabilities().items())))
+    fingerprint = repr((command, _SOURCE.read_text(), sorted(torch.cpu.get_capabilities().items())))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "forge")
-    library = folder / f"kernels-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
+    library = folder / f"kernels-{hashlib.sha256(fingerprint.encode()).hexdigest()[:16]}.so"
     if not library.exists():
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:

@@ -1,4 +1,7 @@
-"""Turn logits into tokens. Randomness comes in as numbers, so each sample owns its stream."""
+"""Turn logits into tokens. Randomness comes in as numbers, so each completion owns its stream."""
+
+import math
+from typing import NamedTuple
 
 import torch
 
@@ -7,16 +10,26 @@ from forge.generation.config import SamplingParams
 _BELOW_ONE = 1 - 2**-22  # stays below the total when multiplied by it in fp32
 
 
-def draw(
-    logits: torch.Tensor, params: list[SamplingParams], uniforms: list[list[float]]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each row, a token and its log-probability per uniform number. Short rows are padded."""
+class Draws(NamedTuple):
+    """What was drawn from each row of logits."""
+
+    tokens: torch.Tensor
+    """[rows, draws]: one for each uniform number. Short rows are padded."""
+    logprobs: torch.Tensor
+    kept_ids: dict[int, list[int]]
+    """For the rows that `top_k` or `top_p` cut off, the tokens that were left."""
+    top_logprobs: dict[int, dict[int, float]]
+    """For the rows whose parameters ask for them, the likeliest tokens."""
+
+
+def draw(logits: torch.Tensor, params: list[SamplingParams], uniforms: list[list[float]]) -> Draws:
+    """Draw a token from each row of logits for each of that row's uniform numbers."""
     logits = logits.float()
     if any(p.temperature not in (0, 1) for p in params):
         logits = logits / logits.new_tensor([p.temperature or 1 for p in params])[:, None]
-    for row, p in enumerate(params):
-        if p.temperature and (p.top_k > 0 or p.top_p < 1):
-            _truncate(logits[row], p)
+    truncated = [row for row, p in enumerate(params) if p.truncates]
+    for row in truncated:
+        _truncate(logits[row], params[row])
 
     width = max(map(len, uniforms))
     probabilities = logits.softmax(-1)
@@ -30,7 +43,8 @@ def draw(
         drawn = drawn.clamp(max=logits.shape[1] - 1)  # NaN sorts past the end
         tokens = drawn if tokens is None else tokens.where(drawn.new_tensor(greedy).bool()[:, None], drawn)
     assert tokens is not None
-    return tokens.contiguous(), probabilities.gather(1, tokens).log()
+    logprobs = probabilities.gather(1, tokens).log()
+    return Draws(tokens.contiguous(), logprobs, _kept_ids(logits, truncated), _top_logprobs(logits, params))
 
 
 def _truncate(logits: torch.Tensor, params: SamplingParams) -> None:
@@ -40,3 +54,23 @@ def _truncate(logits: torch.Tensor, params: SamplingParams) -> None:
         probabilities = best.softmax(0)
         best.masked_fill_(probabilities.cumsum(0) - probabilities >= params.top_p, -torch.inf)
     logits.fill_(-torch.inf).scatter_(0, tokens, best)
+
+
+def _kept_ids(logits: torch.Tensor, rows: list[int]) -> dict[int, list[int]]:
+    if not rows:
+        return {}
+    kept = logits[rows] > -torch.inf
+    ids = kept.nonzero()[:, 1].cpu().split(kept.sum(1).tolist())
+    return {row: row_ids.tolist() for row, row_ids in zip(rows, ids, strict=True)}
+
+
+def _top_logprobs(logits: torch.Tensor, params: list[SamplingParams]) -> dict[int, dict[int, float]]:
+    """Each row's likeliest tokens in order, without those that can't be drawn."""
+    counts = {row: p.logprobs for row, p in enumerate(params) if p.logprobs}
+    if not counts:
+        return {}
+    best, tokens = logits[list(counts)].log_softmax(-1).topk(max(counts.values()))
+    return {
+        row: {token: value for token, value in zip(ids[:count], values, strict=False) if value > -math.inf}
+        for (row, count), ids, values in zip(counts.items(), tokens.tolist(), best.tolist(), strict=True)
+    }

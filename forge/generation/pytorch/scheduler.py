@@ -1,7 +1,7 @@
-"""Continuous batching: requests join the batch as room appears, and samples leave it as they finish.
+"""Continuous batching: requests join the batch as room appears, and completions leave it as they finish.
 
-The batch is made of branches, not samples. A request starts as one branch, and splits only where its samples
-draw different tokens, so whatever they have in common is computed once.
+The batch is made of branches. A request starts as one branch, and splits only where its completions draw
+different tokens, so whatever they have in common is computed once.
 """
 
 import math
@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from forge.errors import WeightsError
 from forge.generation.config import EngineArgs
-from forge.generation.protocol import Request, Sample, with_version
+from forge.generation.protocol import Output, Request
 from forge.generation.pytorch.sampler import draw
 
 
@@ -27,128 +27,136 @@ class Runner(Protocol):
     bytes_per_token: int
 
     def prefill(self, prompts: list[list[int]], live: list[Any]) -> tuple[torch.Tensor, list[Any]]:
-        """Next-token logits and a context for each prompt. Contexts outside `live` may be forgotten."""
+        """Return each prompt's next-token logits and context. Contexts outside `live` may be forgotten."""
 
     def decode(self, contexts: list[Any], tokens: list[int]) -> tuple[torch.Tensor, list[Any]]:
         """Extend each context by a token. A context may appear twice; those left out may be forgotten."""
 
-    def rest(self) -> None:
-        """No context is live: give the cache's memory back, for a trainer that shares the machine."""
+    def release_cache(self) -> None:
+        """Free the cache while no context is live, for a trainer that shares the machine."""
 
     def load(self, name: str, whole: torch.Tensor) -> None:
         """Copy this rank's part of a weight into the model."""
 
 
 @dataclass(eq=False)
-class Job:
-    """A request, and its samples as they finish."""
+class RequestState:
+    """A request in the scheduler, and its outputs by index as they finish."""
 
-    key: str
+    call_id: str
     request: Request
-    samples: dict[int, Sample] = field(default_factory=dict)
+    outputs: dict[int, Output] = field(default_factory=dict)
 
     @property
     def done(self) -> bool:
-        return len(self.samples) == self.request.params.n
+        return len(self.outputs) == self.request.params.n
 
     @property
-    def most_tokens(self) -> int:
+    def max_cached_tokens(self) -> int:
         return len(self.request.prompt_ids) + self.request.params.n * self.request.params.max_tokens
 
 
 @dataclass
 class Branch:
-    """The samples of one job that have drawn the same tokens so far."""
+    """The completions of one request that have drawn the same tokens so far."""
 
-    job: Job
+    state: RequestState
     streams: dict[int, np.random.Generator]
-    context: Any
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int | None] = field(default_factory=list)
+    """Each completion's random numbers, by its index."""
+    context: Any = None
+    output: Output = field(default_factory=Output)
 
 
 class Scheduler:
+    """Decides what each step of a runner computes, and draws the tokens."""
+
     def __init__(
-        self, runner: Runner, args: EngineArgs, to_text: Callable[[list[int]], str], group: Any = None
+        self,
+        runner: Runner,
+        args: EngineArgs,
+        to_text: Callable[[list[int]], str],
+        process_group: Any = None,
     ) -> None:
         self.version: int | None = None
-        self.waiting: deque[Job] = deque()
+        self.waiting: deque[RequestState] = deque()
         self.running: list[Branch] = []
-        self._runner, self._args, self._to_text, self._group = runner, args, to_text, group
+        self._runner, self._args, self._to_text, self._process_group = runner, args, to_text, process_group
 
-    def abort(self, key: str) -> None:
-        self.waiting = deque(job for job in self.waiting if job.key != key)
-        self.running = [branch for branch in self.running if branch.job.key != key]
+    def abort(self, call_id: str) -> None:
+        """Drop the requests of a call."""
+        self.waiting = deque(state for state in self.waiting if state.call_id != call_id)
+        self.running = [branch for branch in self.running if branch.state.call_id != call_id]
 
     def step(self, admit: bool) -> None:
-        """Prefill the waiting jobs that fit or, if none does, add a token to every running branch."""
-        if admit and (jobs := self._admit()):
-            prompts = [job.request.prompt_ids for job in jobs]
+        """Prefill the waiting requests that fit or, if none does, add a token to every running branch."""
+        if admit and (admitted := self._admit()):
+            prompts = [state.request.prompt_ids for state in admitted]
             logits, contexts = self._runner.prefill(prompts, [branch.context for branch in self.running])
-            self.running += self._grow([_trunk(job) for job in jobs], logits, contexts)
+            self.running += self._grow([_first_branch(state) for state in admitted], logits, contexts)
         elif self.running:
-            last_tokens = [branch.token_ids[-1] for branch in self.running]
+            last_tokens = [branch.output.token_ids[-1] for branch in self.running]
             logits, contexts = self._runner.decode([branch.context for branch in self.running], last_tokens)
             self.running = self._grow(self.running, logits, contexts)
 
-    def _admit(self) -> list[Job]:
-        """Room is reserved for the worst case, so a running sample is never evicted."""
-        jobs: list[Job] = []
-        samples = sum(len(branch.streams) for branch in self.running)
-        tokens = sum(job.most_tokens for job in {branch.job for branch in self.running})
+    def _admit(self) -> list[RequestState]:
+        """Take the waiting requests whose worst case fits, so that a running one is never evicted."""
+        admitted: list[RequestState] = []
+        sequences = sum(len(branch.streams) for branch in self.running)
+        tokens = sum(state.max_cached_tokens for state in {branch.state for branch in self.running})
         prompt_tokens = 0
         while self.waiting:
-            job = self.waiting[0]
-            samples += job.request.params.n
-            tokens += job.most_tokens
-            prompt_tokens += len(job.request.prompt_ids)
+            state = self.waiting[0]
+            sequences += state.request.params.n
+            tokens += state.max_cached_tokens
+            prompt_tokens += len(state.request.prompt_ids)
             full = (
-                samples > self._args.max_num_seqs
+                sequences > self._args.max_num_seqs
                 or tokens * self._runner.bytes_per_token > self._args.kv_cache_memory_bytes
-                or (jobs and prompt_tokens > self._args.max_num_batched_tokens)
+                or (admitted and prompt_tokens > self._args.max_num_batched_tokens)
             )
-            if full and (jobs or self.running):  # an oversized job runs alone
+            if full and (admitted or self.running):  # an oversized request runs alone
                 break
-            jobs.append(self.waiting.popleft())
-        return jobs
+            admitted.append(self.waiting.popleft())
+        return admitted
 
     def _grow(self, branches: list[Branch], logits: torch.Tensor, contexts: list[Any]) -> list[Branch]:
-        """Draw a token for every sample, and return the branches that go on."""
+        """Draw a token for every completion, and return the branches that go on."""
         uniforms = [[stream.random() for stream in branch.streams.values()] for branch in branches]
-        tokens, logprobs = draw(logits, [branch.job.request.params for branch in branches], uniforms)
-        if self._group:  # ranks may round differently, and must never part ways
-            dist.broadcast(tokens, group_src=0, group=self._group)
+        draws = draw(logits, [branch.state.request.params for branch in branches], uniforms)
+        if self._process_group:  # ranks may round differently, and must never part ways
+            dist.broadcast(draws.tokens, group_src=0, group=self._process_group)
+        tokens, logprobs = draws.tokens.tolist(), draws.logprobs.tolist()
         grown = []
-        rows = zip(branches, contexts, tokens.tolist(), logprobs.tolist(), strict=True)
-        for branch, context, *draws in rows:
-            versions = with_version(branch.versions, self.version)
+        for i, (branch, context) in enumerate(zip(branches, contexts, strict=True)):
+            splits = len(set(tokens[i][: len(branch.streams)])) > 1
+            kept_ids, top_logprobs = draws.kept_ids.get(i), draws.top_logprobs.get(i)
             children: dict[int, Branch] = {}
-            for (index, stream), token, logprob in zip(branch.streams.items(), *draws, strict=False):
+            for index, token, logprob in zip(branch.streams, tokens[i], logprobs[i], strict=False):
                 if math.isnan(logprob):
                     raise WeightsError(f"The model's logits are not finite on version {self.version}.")
                 if token not in children:
-                    history = [*branch.token_ids, token], [*branch.logprobs, logprob]
-                    children[token] = Branch(branch.job, {}, context, *history, versions)
-                children[token].streams[index] = stream
+                    output = branch.output.copy() if splits else branch.output
+                    output.append(token, logprob, self.version, kept_ids, top_logprobs)
+                    children[token] = Branch(branch.state, {}, context, output)
+                children[token].streams[index] = branch.streams[index]
             grown += [child for child in children.values() if not self._finish(child)]
         return grown
 
     def _finish(self, branch: Branch) -> bool:
-        params, tokens = branch.job.request.params, branch.token_ids
+        """Hand a branch's outputs to its request if it has ended, and say whether it has."""
+        params, tokens = branch.state.request.params, branch.output.token_ids
         # A token holds at least a byte, so a string that has just been completed lies within this tail.
         stopped = tokens[-1] in params.stop_token_ids or any(
             stop in self._to_text(tokens[-len(stop.encode()) - 1 :]) for stop in params.stop
         )
         if not stopped and len(tokens) < params.max_tokens:
             return False
-        for index in branch.streams:
-            history = list(tokens), list(branch.logprobs), list(branch.versions)
-            branch.job.samples[index] = Sample(*history, "stop" if stopped else "length")
+        branch.output.stop_reason = "stop" if stopped else "length"
+        branch.state.outputs |= {index: branch.output.copy() for index in branch.streams}
         return True
 
 
-def _trunk(job: Job) -> Branch:
-    params = job.request.params
+def _first_branch(state: RequestState) -> Branch:
+    params = state.request.params
     assert params.seed is not None
-    return Branch(job, {i: np.random.default_rng([params.seed, i]) for i in range(params.n)}, None)
+    return Branch(state, {i: np.random.default_rng([params.seed, i]) for i in range(params.n)})

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -11,31 +12,44 @@ import torch
 import torch.distributed as dist
 
 from forge.errors import ActorBrokenError, ConfigError
-from forge.generation.config import EngineArgs
-from forge.generation.protocol import Request, Sample, Weights, half_loaded, with_version
+from forge.generation.config import VLLM_MAX_KEPT, EngineArgs
+from forge.generation.protocol import Output, Request, Weights, half_loaded
 from forge.generation.vllm import worker
 from forge.generation.vllm.startup import check_updatable, start_vllm
+from forge.util.logging import get_logger
+
+logger = get_logger(__name__)
 
 _RPC_SECONDS = 1800
 
 
 class VllmEngine:
+    """An `Engine` over vLLM's `AsyncLLM`."""
+
     def __init__(
         self, folder: str, skeleton: Any, args: EngineArgs, device: torch.device, shares_gpu: bool
     ) -> None:
-        """With several ranks, the default process group must span them."""
+        """Start vLLM. With several ranks, the default process group must span them."""
         check_updatable(folder, skeleton, device)
-        self.version: int | None = None
+        self._version: int | None = None
         self._skeleton = skeleton
+        self._vocabulary = skeleton.config.get_text_config().vocab_size
         self._ranks = args.tensor_parallel_size
         self._rank = dist.get_rank() if self._ranks > 1 else 0
         self._llm = start_vllm(folder, args, device, shares_gpu) if self._rank == 0 else None
         self._running: set[asyncio.Future[Any]] = set()
         self._admitting = asyncio.Event()
         self._admitting.set()
-        self._broken: Exception | None = None
+        self._load_error: Exception | None = None
+        self._control_error: Exception | None = None
 
-    async def generate(self, key: str, requests: list[Request]) -> list[list[Sample]]:
+    @property
+    def version(self) -> int | None:
+        self._check_alive()
+        return self._version
+
+    async def generate(self, call_id: str, requests: list[Request]) -> list[list[Output]]:
+        self._check_alive()
         for temperature in {request.params.temperature for request in requests}:
             if temperature and not 0.01 <= temperature <= 2:  # below that, it would quietly use 0.01
                 raise ConfigError(f"vLLM takes a temperature of 0, or from 0.01 to 2, not {temperature:g}.")
@@ -43,15 +57,18 @@ class VllmEngine:
             return [[] for _ in requests]
         while not self._admitting.is_set():
             await self._admitting.wait()
-        groups = [
-            [asyncio.create_task(self._sample(f"{key}-{r}-{i}", request, i)) for i in range(request.params.n)]
+        by_request = [
+            [
+                asyncio.create_task(self._complete(f"{call_id}-{r}", request, i))
+                for i in range(request.params.n)
+            ]
             for r, request in enumerate(requests)
         ]
-        tasks = [task for group in groups for task in group]
+        tasks = [task for request_tasks in by_request for task in request_tasks]
         self._running.update(tasks)
         try:
             await self._watch(asyncio.gather(*tasks))
-            return [[task.result() for task in group] for group in groups]
+            return [[task.result() for task in request_tasks] for request_tasks in by_request]
         finally:
             self._running.difference_update(tasks)
             for task in tasks:
@@ -74,67 +91,85 @@ class VllmEngine:
         if self._llm:
             self._llm.shutdown(timeout=3)
 
+    def _check_alive(self) -> None:
+        if self._llm and self._llm.errored:
+            raise ActorBrokenError("lost its vLLM engine, whose log is above")
+        if self._control_error:
+            raise ActorBrokenError(f"lost control of its vLLM engine: {self._control_error!r}")
+
     async def _watch(self, work: Awaitable[Any]) -> Any:
-        """vLLM's processes can die while this one lives. Its calls then fail, or never end."""
+        """Await `work` while vLLM lives. Once its processes have died, its calls may never end."""
         task = asyncio.ensure_future(work)
         try:
             while not task.done():
                 await asyncio.wait([task], timeout=1)
-                if self._llm and self._llm.errored:
-                    raise ActorBrokenError("lost its vLLM engine, whose log is above")
+                self._check_alive()
             return task.result()
         finally:
             task.cancel()
+
+    async def _control(self, call: Awaitable[Any]) -> Any:
+        """Await one of vLLM's control calls. A failure leaves it paused, or its replies out of step."""
+        try:
+            return await call
+        except Exception as error:
+            self._control_error = error
+            raise
 
     async def _swap(self, weights: Weights, version: int) -> None:
         try:
             if self._llm:
                 # Clearing the cache makes running requests recompute their keys with the new weights.
-                await self._llm.pause_generation(mode="keep", clear_cache=True)
-            self._broken = half_loaded(version)
+                await self._control(self._llm.pause_generation(mode="keep", clear_cache=True))
+            self._load_error = half_loaded(version)
             await self._on_workers(functools.partial(worker.load, weights, self._skeleton), raise_any=True)
-            self.version, self._broken = version, None
+            self._version, self._load_error = version, None
         finally:
             if self._llm:
-                await self._llm.resume_generation()
+                await self._control(self._llm.resume_generation())
 
-    async def _sample(self, name: str, request: Request, index: int) -> Sample:
-        """A request for each sample, so that each has its own seed. The prefix cache shares their prompt."""
+    async def _complete(self, name: str, request: Request, index: int) -> Output:
+        """Draw one completion, with a seed of its own. The prefix cache shares the prompt among them."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        assert self._llm and request.params.seed is not None
-        params = SamplingParams(
-            **request.params.model_dump(exclude={"n", "seed", "ignore_eos"}),
-            seed=int(np.random.default_rng([request.params.seed, index]).integers(1 << 62)),
+        params = request.params
+        assert self._llm and params.seed is not None
+        # The kept tokens are those whose log-probability is finite. Ties with the k-th are kept too, so ask
+        # for more. vLLM's own return_sampling_mask would make it refuse every greedy request.
+        kept_width = 2 * params.top_k + 16 if params.truncates and 0 < params.top_k <= VLLM_MAX_KEPT else 0
+        vllm_params = SamplingParams(
+            **params.model_dump(exclude={"n", "seed", "ignore_eos", "logprobs"}),
+            seed=int(np.random.default_rng([params.seed, index]).integers(1 << 62)),
             ignore_eos=True,  # the request's stop ids already hold them
-            logprobs=0,
+            logprobs=min(max(kept_width, params.logprobs or 0), self._vocabulary),
             skip_special_tokens=False,
-            detokenize=bool(request.params.stop),
+            detokenize=bool(params.stop),
             output_kind=RequestOutputKind.DELTA,
         )
-        sample = Sample([], [], [], "length")
-        async for output in self._llm.generate({"prompt_token_ids": request.prompt_ids}, params, name):
-            [new] = output.outputs
-            if new.token_ids:
-                sample.token_ids += new.token_ids
-                sample.logprobs += [
-                    top[t].logprob for t, top in zip(new.token_ids, new.logprobs, strict=True)
-                ]
-                sample.versions = with_version(sample.versions, self.version)
+        output, prompt = Output(), {"prompt_token_ids": request.prompt_ids}
+        async for update in self._llm.generate(prompt, vllm_params, f"{name}-{index}"):
+            [new] = update.outputs
+            for token, reported in zip(new.token_ids, new.logprobs or [], strict=True):
+                kept_ids, top_logprobs = (
+                    _kept_ids(reported, kept_width),
+                    _top_logprobs(reported, params.logprobs),
+                )
+                output.append(token, reported[token].logprob, self._version, kept_ids, top_logprobs)
             if new.finish_reason not in (None, "stop", "length"):
                 raise RuntimeError(f"vLLM ended a request with '{new.finish_reason}'.")
-            sample.stop_reason = new.finish_reason
-        if self._broken:
-            raise self._broken
-        return sample
+            output.stop_reason = new.finish_reason
+        if self._load_error:
+            raise self._load_error
+        if kept_width and len(output.kept_ids) < len(output.token_ids):
+            logger.warning("A completion has no kept_ids, because too many tokens tied for a place in top_k.")
+        return output
 
     async def _on_workers(self, function: Callable[[Any], Any], raise_any: bool) -> Any:
         """Run `function(worker)` on every worker, and return the value of this rank's."""
         replies: list[Any] = [None] * self._ranks
         if self._llm:
-            replies = await self._llm.collective_rpc(
-                "forge_run", _RPC_SECONDS, (cloudpickle.dumps(function),)
-            )
+            pickled = cloudpickle.dumps(function)
+            replies = await self._control(self._llm.collective_rpc("forge_run", _RPC_SECONDS, (pickled,)))
         if self._ranks > 1:
             await asyncio.to_thread(dist.broadcast_object_list, replies, src=0, device=torch.device("cpu"))
         outcomes = [cloudpickle.loads(reply) for reply in replies]
@@ -142,3 +177,19 @@ class VllmEngine:
             if error:
                 raise error
         return outcomes[self._rank][0]
+
+
+def _kept_ids(reported: dict[int, Any], width: int) -> list[int] | None:
+    """The tokens that a draw chose among, if they are all among the `width` likeliest."""
+    if not width:
+        return None
+    kept = sorted(token for token, entry in reported.items() if entry.logprob > -math.inf)
+    return kept if len(kept) < width else None
+
+
+def _top_logprobs(reported: dict[int, Any], count: int | None) -> dict[int, float] | None:
+    """A draw's likeliest tokens in order. vLLM also reports the drawn one, and those that were cut off."""
+    if not count:
+        return None
+    best = sorted(reported, key=lambda token: -reported[token].logprob)[:count]
+    return {token: reported[token].logprob for token in best if reported[token].logprob > -math.inf}

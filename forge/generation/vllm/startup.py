@@ -31,7 +31,8 @@ def start_vllm(folder: str, args: EngineArgs, device: torch.device, shares_gpu: 
     from vllm import AsyncEngineArgs
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    context = context_length(load_model_config(folder, args.trust_remote_code), args.max_model_len)
+    model_config = load_model_config(folder, args.trust_remote_code)
+    context = context_length(model_config, args.max_model_len)
     required = {
         "model": folder,
         "dtype": str(compute_dtype(args.dtype, device)).removeprefix("torch."),
@@ -40,9 +41,11 @@ def start_vllm(folder: str, args: EngineArgs, device: torch.device, shares_gpu: 
         "logprobs_mode": "processed_logprobs",  # of the distribution that is really drawn from
         "generation_config": "vllm",  # not the sampling defaults that ship with the model
     }
+    defaults = _defaults(args, device, shares_gpu)
+    defaults["max_logprobs"] = model_config.get_text_config().vocab_size  # vLLM's own limit is 20
     given = args.model_dump(exclude_unset=True, exclude_none=True)
     try:
-        engine_args = AsyncEngineArgs(**_defaults(args, device, shares_gpu) | given | required)
+        engine_args = AsyncEngineArgs(**defaults | given | required)
     except TypeError as error:
         raise ConfigError(f"engine_args: {error}") from None
     llm = AsyncLLM.from_engine_args(engine_args)
@@ -75,7 +78,7 @@ def check_updatable(folder: str, skeleton: Any, device: torch.device) -> None:
 
 
 def _defaults(args: EngineArgs, device: torch.device, shares_gpu: bool) -> dict[str, Any]:
-    """Left alone, vLLM takes nearly all the memory that it finds free."""
+    """The settings that the user may override. Left alone, vLLM takes nearly all the free memory."""
     defaults: dict[str, Any] = {"disable_log_stats": True}
     if device.type == "cpu":
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}

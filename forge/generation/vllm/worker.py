@@ -11,7 +11,7 @@ from forge.models.loading import as_stored, named_weights
 
 
 class WorkerExtension:
-    """vLLM mixes this into its worker class."""
+    """The methods that vLLM mixes into its worker class."""
 
     def forge_run(self, pickled: bytes) -> bytes:
         """Run `function(worker)`. An error is returned: a raised one desynchronises vLLM's RPC for good."""
@@ -25,15 +25,16 @@ class WorkerExtension:
 
 
 def load(weights: Weights, skeleton: Any, worker: Any) -> None:
-    """`skeleton` comes ready made, because vLLM patches the constructors of transformers in its workers."""
+    """Load the weights. `skeleton` comes ready made, as vLLM patches transformers in its workers."""
     # Always the whole model: reloading part of a fused layer corrupts it.
     worker.reload_weights(weights_iterator=in_stored_form(skeleton, weights.tensor))
 
 
 def in_stored_form(skeleton: Any, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the weights under the names and in the shapes of the model's files, which vLLM expects."""
     for name in named_weights(skeleton):
         yield from as_stored(skeleton, name, read(name)).items()
 
 
 def inspect(function: Any, worker: Any) -> Any:
-    return function(worker.get_model(), vars(worker).setdefault("forge_notes", {}))
+    return function(worker.get_model(), vars(worker).setdefault("forge_state", {}))

@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import shutil
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -11,8 +12,12 @@ import pytest
 import torch
 
 from forge.actors.generator import Generator
-from forge.errors import ConfigError, DataError
+from forge.errors import ConfigError, DataError, ReplicaDiedError, WeightsError
+from forge.generation.pytorch.decoder import Decoder
+from forge.generation.pytorch.scheduler import Scheduler
+from forge.util.cores import CoreShare, sharing_cores
 from tests.oracle import assert_sampled_from, distributions, greedy, reference_model
+from tests.processes import until
 from tests.tiny import FAMILIES
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -107,3 +112,106 @@ async def test_bad_settings_are_refused_before_a_process_starts(tiny_model):
         await start(tiny_model(), tensor_parallel_size=2)
     with pytest.raises(ConfigError, match="Did you mean 'max_model_len'"):
         await start(tiny_model(), max_model_length=5)
+
+
+def fail_once(monkeypatch, owner, name, error):
+    working = getattr(owner, name)
+
+    def fail(*args, **kwargs):
+        monkeypatch.setattr(owner, name, working)
+        raise error
+
+    monkeypatch.setattr(owner, name, fail)
+
+
+async def restarts(policy):
+    return [replica["restarts"] for replica in await policy.status() if replica["state"] == "healthy"]
+
+
+@pytest.mark.parametrize(
+    "owner, name, error",
+    [
+        (CoreShare, "busy", OSError("no such folder")),
+        (Scheduler, "step", RuntimeError("an illegal memory access")),
+        (Decoder, "prefill", SystemExit("gone")),
+    ],
+)
+async def test_a_replica_whose_engine_thread_dies_is_replaced(
+    tiny_model, monkeypatch, caplog, owner, name, error
+):
+    policy = await start(tiny_model())
+    fail_once(monkeypatch, owner, name, error)
+    async with asyncio.timeout(120):
+        replies = await asyncio.gather(*(policy.generate.route([5, i], {"max_tokens": 3}) for i in range(3)))
+    assert_sampled_from(reference_model(tiny_model()), [completion for [completion] in replies])
+    assert await restarts(policy) == [1]
+    assert str(error) in caplog.text
+
+
+async def test_an_engine_that_dies_while_idle_is_not_reported_healthy(tiny_model, monkeypatch):
+    async def replaced():
+        return await restarts(policy) == [1]
+
+    policy = await start(tiny_model())
+    fail_once(monkeypatch, Decoder, "release_cache", OSError("no memory"))
+    await policy.generate.route("Hello", {"max_tokens": 1})
+    await until(replaced)
+
+
+async def test_generation_goes_on_when_the_cores_folder_is_deleted(tiny_model, tmp_path):
+    with sharing_cores(tmp_path / ".cores"):
+        policy = await start(tiny_model())
+        shutil.rmtree(tmp_path / ".cores")
+        async with asyncio.timeout(120):
+            completions = await policy.generate.route("Hello", {"max_tokens": 3})
+    assert_sampled_from(reference_model(tiny_model()), completions)
+
+
+async def test_errors_that_a_new_replica_would_repeat_go_to_the_caller(tiny_model, monkeypatch):
+    policy = await start(tiny_model())
+    fail_once(monkeypatch, Decoder, "prefill", torch.OutOfMemoryError("out of memory"))
+    with pytest.raises(RuntimeError, match="out of memory"):
+        await policy.generate.route("Hello")
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        await policy.validate_model_params.route(lambda *_: next(iter([])))
+    await policy.validate_model_params.route(lambda _, model, __: model.lm_head.weight.fill_(torch.nan).ndim)
+    with pytest.raises(WeightsError, match="not finite"):
+        await policy.generate.route("Hello", {"top_p": 0.5, "logprobs": 2})
+    assert await restarts(policy) == [0]
+
+
+async def test_replicas_and_restarts_have_distinct_repeatable_streams(tiny_model):
+    params = {"max_tokens": 8, "ignore_eos": True}
+
+    async def streams():
+        async def replaced():
+            return sorted(await restarts(policy)) == [0, 1]
+
+        args = {"model": tiny_model(), "seed": 7}
+        policy = await Generator.options(num_replicas=2).as_service("pytorch", args)
+        before = await policy.generate.fanout("Hello", params)
+        with pytest.raises(ReplicaDiedError):
+            await policy.validate_model_params.route(lambda *_: sys.exit())
+        await until(replaced)
+        after = await policy.generate.fanout("Hello", params)
+        seeded = await policy.generate.route("Hello", params | {"seed": random.Random(7).getrandbits(62)})
+        assert before[0][0] == seeded
+        await policy.shutdown()
+        return [tuple(by_rank[0][0].token_ids) for by_rank in before + after]
+
+    first = await streams()
+    assert len(set(first)) == 4
+    assert await streams() == first
+
+
+async def test_only_the_requests_that_ask_get_kept_and_likeliest_tokens(tiny_model):
+    policy = await start(tiny_model())
+    asked = [{}, {"top_p": 0.3}, {"logprobs": 2}, {"logprobs": 10**6}, {"top_k": 2, "temperature": 0}]
+    replies = await policy.generate_batch.route([("Hi", {"max_tokens": 1} | params) for params in asked])
+    plain, cut, two, every, likeliest = (completion for [completion] in replies)
+    assert [c.kept_ids for c in (plain, two, every, likeliest)] == [None] * 4
+    assert [c.top_logprobs for c in (plain, cut, likeliest)] == [None] * 3
+    ranked = list(every.top_logprobs[0])
+    assert len(ranked) == reference_model(tiny_model()).config.vocab_size
+    assert (list(two.top_logprobs[0]), likeliest.token_ids) == (ranked[:2], ranked[:1])
+    assert cut.kept_ids == [sorted(ranked[: len(cut.kept_ids[0])])]
