@@ -71,13 +71,13 @@ class ForgeActor:
     # Hooks that run on each rank.
 
     async def setup(self) -> None:
-        """Runs after the constructor, before any call."""
+        """Finish starting this rank. It runs after the constructor, before any call."""
 
     async def teardown(self) -> None:
-        """Runs at an orderly shutdown, for a few seconds at most."""
+        """Clean up this rank at an orderly shutdown, in a few seconds at most."""
 
     def report(self) -> dict[str, Any]:
-        """Rank 0's is added to the replica's status. It may run during a call, so keep it cheap."""
+        """Return what rank 0 adds to the replica's status. It may run during a call, so keep it cheap."""
         return {}
 
     @property
@@ -120,13 +120,13 @@ class Launch:
     options: Options
 
     async def as_actor(self, /, *args: Any, **kwargs: Any) -> ActorHandle:
-        """One mesh, which is not restarted."""
+        """Start one mesh, which is not restarted."""
         if self.options.num_replicas != 1:
             raise ConfigError(f"An actor has one replica, not {self.options.num_replicas}. Use as_service.")
         return ActorHandle(await self._start(args, kwargs, supervised=False))
 
     async def as_service(self, /, *args: Any, **kwargs: Any) -> ServiceHandle:
-        """Supervised replicas behind a router."""
+        """Start supervised replicas behind a router."""
         return ServiceHandle(await self._start(args, kwargs, supervised=True))
 
     async def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any], supervised: bool) -> Service:

@@ -29,7 +29,7 @@ class Options(Settings):
     start_timeout: float = Field(1800, gt=0)
     """Seconds that a replica may take to start."""
     wait_timeout: float = Field(600, gt=0)
-    """Seconds that a call waits while a service has no healthy replica."""
+    """Seconds that a call waits for a healthy replica, and a leaving replica for its sessions and streams."""
     hang_timeout: float = Field(15, ge=1)
     """Seconds that a process may be frozen, cut off, or stuck behind a rank that raised."""
     call_timeout: float | None = Field(None, gt=0)

@@ -3,47 +3,48 @@
 import asyncio
 import contextlib
 import secrets
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
-from sys import platform
 
-from forge.runtime.guard import BEAT_SECONDS, Address
+from forge.runtime import network
+from forge.runtime.guard import BEAT_SECONDS
+from forge.util.tasks import timeout
 
 _CLEANUP_SECONDS = 10
+_HANDSHAKE_SECONDS = 60
 
 
 class Lifelines:
     """Calls `on_death(rank)` as soon as a rank ends, and `on_silence(rank)` if it stays frozen or cut off."""
 
     def __init__(
-        self, ranks: int, patience: float, on_death: Callable[[int], None], on_silence: Callable[[int], None]
+        self,
+        ranks: int,
+        hang_timeout: float,
+        on_death: Callable[[int], None],
+        on_silence: Callable[[int], None],
     ) -> None:
         self.tokens = [secrets.token_hex(16) for _ in range(ranks)]
         self.peers: dict[int, str] = {}
         """The IP address of each rank that has connected over TCP."""
-        self._patience = patience
+        self._hang_timeout = hang_timeout
         self._on_death = on_death
         self._on_silence = on_silence
         self._server: asyncio.Server | None = None
         self._lines: dict[asyncio.StreamWriter, asyncio.Future[None]] = {}
         self._cutting = False
 
-    async def listen(self, host: str | None) -> Address:
-        """On `host`, or on a Unix socket if all ranks are on this machine."""
-        if host:
-            self._server = await asyncio.start_server(self._watch, host, 0)
-            return host, self._server.sockets[0].getsockname()[1]
-        name = f"forge-{secrets.token_hex(8)}"
-        path = f"\0{name}" if platform == "linux" else str(Path(tempfile.gettempdir(), name))
-        self._server = await asyncio.start_unix_server(self._watch, path)
-        return path
+    async def listen(self, host: str | None) -> network.Address:
+        """Listen on `host`, or on a Unix socket if all ranks are on this machine."""
+        listener, self._address = network.listen(host)
+        self._server = await asyncio.start_server(self._watch, sock=listener)
+        return self._address
 
     async def cut(self) -> None:
         """Make the guards end their ranks, and wait until those in reach have."""
         self._cutting = True
         if self._server:
             self._server.close()
+            network.unlink(self._address)
         for writer in self._lines:
             with contextlib.suppress(OSError):
                 writer.write_eof()
@@ -54,7 +55,8 @@ class Lifelines:
 
     async def _watch(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
-            token = await asyncio.wait_for(reader.readline(), 60)
+            async with timeout(_HANDSHAKE_SECONDS):
+                token = await reader.readline()
             rank = self.tokens.index(token.decode().strip())  # strangers go no further
             if self._cutting:
                 return
@@ -76,7 +78,7 @@ class Lifelines:
                     beats = await reader.read(4096)
             except TimeoutError:
                 missed += 2
-                if not dead and missed * BEAT_SECONDS >= self._patience:
+                if not dead and missed * BEAT_SECONDS >= self._hang_timeout:
                     self._on_silence(rank)
                     return
                 continue

@@ -1,13 +1,14 @@
 """The runtime whose ranks are threads of the driver: for debuggers, and for platforms without Monarch."""
 
 import asyncio
+import contextvars
 import os
 import socket
 from typing import Any
 
 from forge.runtime.base import Host, Procs, Runtime
-from forge.runtime.guard import Address
 from forge.runtime.loop import start_loop, submit
+from forge.runtime.network import Address
 from forge.runtime.wire import Reply
 from forge.runtime.worker import Worker
 
@@ -37,7 +38,8 @@ class _Threads(Procs):
 
     def send(self, index: int, message: tuple[Any, ...]) -> asyncio.Future[Reply]:
         worker, loop = self._workers[index]
-        return submit(worker.handle(message), loop)
+        # Like a process, a rank doesn't see its caller's context variables, such as an open session.
+        return contextvars.Context().run(submit, worker.handle(message), loop)
 
     async def stop(self) -> None:
         for worker, loop in self._workers:
@@ -53,7 +55,7 @@ class _Threads(Procs):
 
 
 class _ThreadWorker(Worker):
-    async def attach(self, lifeline: Address, token: str, patience: float) -> int:
+    async def attach(self, lifeline: Address, token: str, hang_timeout: float) -> int:
         return os.getpid()  # a thread needs no guard
 
     async def prepare(self, env: dict[str, str], folder: str, path: list[str], peer: str | None) -> None:

@@ -1,11 +1,12 @@
 """A group of processes that hold one actor each and live or die together, on any runtime."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,14 +16,15 @@ from forge.runtime.cluster import driver_address, job_has_several_hosts, runtime
 from forge.runtime.lifeline import Lifelines
 from forge.runtime.loop import in_background
 from forge.runtime.ranks import Place
-from forge.runtime.wire import Reply, breakage, unwrap
+from forge.runtime.wire import END_OF_STREAM, Reply, broken_reason, unwrap
+from forge.util import tasks
 from forge.util.logging import get_logger
 from forge.util.pickling import dumps
 
 logger = get_logger(__name__)
 
 _LAUNCH_SECONDS = 120  # until a bare process answers
-_AUTOPSY_SECONDS = 2  # for the runtime to say why a process ended
+_EXPLANATION_SECONDS = 2  # for the runtime to say why a process ended
 _TEARDOWN_SECONDS = 5
 _FORWARDED = ("FORGE_", "HF_", "TRANSFORMERS_", "TORCH", "VLLM_")  # the driver's variables that ranks get
 
@@ -38,13 +40,15 @@ class Blueprint:
     actor_class: type
     arguments: bytes
     procs: int
-    """On each host."""
+    """How many run on each host."""
     tp_size: int
     env: dict[str, str]
 
 
 @dataclass(eq=False)
-class _Call:
+class _PendingCall:
+    """A message to some ranks, and the replies that have come so far."""
+
     expected: int
     finished: asyncio.Future[None]
     replies: dict[int, Reply] = field(default_factory=dict)
@@ -52,9 +56,14 @@ class _Call:
     waiter: asyncio.Future[None] | None = None
     overdue: bool = False
 
+    def after(self, seconds: float, callback: Callable[[], None]) -> None:
+        """Run `callback` if the call is still unfinished by then."""
+        timer = tasks.Timer(seconds, lambda: None if self.finished.done() else callback())
+        self.finished.add_done_callback(lambda _: timer.cancel())
+
 
 class Mesh:
-    """`on_failure` is called as soon as any process is known to be lost. Lives on the control loop."""
+    """A replica's ranks, as the control loop sees them. It calls `on_failure` as soon as one is lost."""
 
     def __init__(self, name: str, hang_timeout: float, on_failure: Callable[[], None]) -> None:
         self.name = name
@@ -62,13 +71,13 @@ class Mesh:
         self.hosts: list[str] = []
         self.alive = True
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        """Resolves to a sentence that says why."""
+        """Resolves when the mesh is given up, to a sentence that says why."""
         self._hang_timeout = hang_timeout
         self._on_failure = on_failure
         self._groups: list[Procs] = []
         self._ranks: list[tuple[Procs, int, itertools.count[int]]] = []
         self._lifelines: Lifelines | None = None
-        self._calls: set[_Call] = set()
+        self._calls: set[_PendingCall] = set()
         self._identifiers = itertools.count()
         self._turn = asyncio.Lock()
 
@@ -85,7 +94,7 @@ class Mesh:
         env = {key: value for key, value in os.environ.items() if key.startswith(_FORWARDED)}
         env |= {"DISTRIBUTED_BACKEND": runtime_name(), **blueprint.env}
         try:
-            async with asyncio.timeout(_LAUNCH_SECONDS):
+            async with tasks.timeout(_LAUNCH_SECONDS):
                 await self._launch([host for host, _ in hosts], procs, env)
         except TimeoutError:
             self.fail(f"got no process on {', '.join(self.hosts)} within {_LAUNCH_SECONDS} s")
@@ -98,6 +107,7 @@ class Mesh:
         ]
         path = [os.path.abspath(entry) for entry in sys.path]
         await self.ask("prepare", {p.rank: (p.environment() | env, os.getcwd(), path, peer) for p in places})
+        self._send("watch", dict.fromkeys(range(size), ()))  # its reply, if one ever comes, fails the mesh
         actor_class = blueprint.actor_class if in_process else dumps(blueprint.actor_class)
         await self.ask("construct", {p.rank: (actor_class, blueprint.arguments, p) for p in places})
 
@@ -110,27 +120,30 @@ class Mesh:
         on_reply: Callable[[int, Reply], None] | None,
     ) -> dict[int, Reply]:
         """Call a method on the ranks that `arguments` names."""
-        # A rank that ran ahead after an error or a cancellation would meet its peers in the wrong collective.
-        in_lockstep = serial and len(self._ranks) > 1
-        if in_lockstep:
-            await self._turn.acquire()
-        identifier = next(self._identifiers)
-        call = self._send("call", {rank: (identifier, name, serial, a) for rank, a in arguments.items()})
-        call.on_reply = on_reply
-        if in_lockstep:
-            call.finished.add_done_callback(lambda _: self._turn.release())
+        values = {rank: (name, pickled) for rank, pickled in arguments.items()}
+        return await self._call("call", name, values, serial, timeout, on_reply)
+
+    async def stream(
+        self, name: str, arguments: dict[int, bytes], serial: bool, timeout: float | None
+    ) -> AsyncGenerator[dict[int, Reply], None]:
+        """Run an async generator method. Each item is a call of its own, with its turn and its timeout."""
+
+        async def close() -> None:
+            with contextlib.suppress(ReplicaDiedError):
+                for reply in (await self._call("close_stream", name, ranks, serial, timeout)).values():
+                    unwrap(reply, f"Closing {name} on {self.name}")
+
+        stream_id = next(self._identifiers)
+        ranks = dict.fromkeys(arguments, (stream_id,))
+        self._send("open_stream", {rank: (stream_id, name, pickled) for rank, pickled in arguments.items()})
         try:
-            if timeout is None:  # even an unused deadline takes time
-                return await self._replies(call)
-            async with asyncio.timeout(timeout):
-                return await self._replies(call)
-        except (asyncio.CancelledError, TimeoutError) as error:
-            self._send("cancel", dict.fromkeys(arguments, (identifier,)))
-            if isinstance(error, asyncio.CancelledError):
-                raise
-        self._expect(call, f"hung: it is stuck in {name}, past its call_timeout")
-        call.overdue = True
-        raise CallTimeoutError(f"{self.name} didn't finish {name} within call_timeout ({timeout:g} s).")
+            while True:
+                replies = await self._call("read_stream", name, ranks, serial, timeout)
+                if all(reply == END_OF_STREAM for reply in replies.values()):
+                    return
+                yield replies
+        finally:
+            in_background(close())
 
     async def ask(self, operation: str, arguments: dict[int, tuple[Any, ...]]) -> list[Any]:
         """Run one of `Worker`'s operations. The first error is raised without waiting for the other ranks."""
@@ -151,9 +164,10 @@ class Mesh:
                 self._finish(call)
 
     async def stop(self, teardown: bool) -> None:
+        """End the processes. An actor that is stuck in a call gets no teardown."""
         if teardown and self.alive and not any(call.overdue for call in self._calls):
             try:
-                async with asyncio.timeout(_TEARDOWN_SECONDS):
+                async with tasks.timeout(_TEARDOWN_SECONDS):
                     await self.ask("teardown", dict.fromkeys(range(len(self._ranks)), ()))
             except Exception as error:
                 reason = str(error) or "it took too long"
@@ -173,8 +187,47 @@ class Mesh:
         tokens = enumerate(self._lifelines.tokens)
         self.pids = await self.ask("attach", {r: (address, token, self._hang_timeout) for r, token in tokens})
 
-    def _send(self, operation: str, arguments: dict[int, tuple[Any, ...]]) -> _Call:
-        call = _Call(len(arguments), asyncio.get_running_loop().create_future())
+    async def _call(
+        self,
+        operation: str,
+        name: str,
+        arguments: Mapping[int, tuple[Any, ...]],
+        serial: bool,
+        timeout: float | None,
+        on_reply: Callable[[int, Reply], None] | None = None,
+    ) -> dict[int, Reply]:
+        def cancel() -> None:
+            # A cancellation would stop each rank at another point, so ranks that work in step finish instead.
+            if not serial or len(arguments) == 1:
+                self._send("cancel", dict.fromkeys(arguments, (identifier,)))
+
+        def time_out() -> None:
+            cancel()
+            call.overdue = True
+            self._fail_unless_finished(call, f"hung: it is stuck in {name}, past its call_timeout")
+            if call.waiter and not call.waiter.done():
+                message = f"{self.name} didn't finish {name} within call_timeout ({timeout:g} s)."
+                call.waiter.set_exception(CallTimeoutError(message))
+
+        # A rank that ran ahead after an error would meet its peers in the wrong collective.
+        in_lockstep = serial and len(self._ranks) > 1
+        if in_lockstep:
+            await self._turn.acquire()
+        identifier = next(self._identifiers)
+        call = self._send(operation, {rank: (identifier, serial, *a) for rank, a in arguments.items()})
+        call.on_reply = on_reply
+        if in_lockstep:
+            call.finished.add_done_callback(lambda _: self._turn.release())
+        if timeout is not None:  # it runs on if the caller is cancelled, because the call may
+            call.after(timeout, time_out)
+        try:
+            return await self._replies(call)
+        except asyncio.CancelledError:
+            cancel()
+            raise
+
+    def _send(self, operation: str, arguments: dict[int, tuple[Any, ...]]) -> _PendingCall:
+        call = _PendingCall(len(arguments), asyncio.get_running_loop().create_future())
         if self.ended.done():
             call.finished.set_result(None)
             return call
@@ -185,30 +238,30 @@ class Mesh:
             sent.add_done_callback(functools.partial(self._receive, call, rank))
         return call
 
-    def _receive(self, call: _Call, rank: int, sent: asyncio.Future[Reply]) -> None:
+    def _receive(self, call: _PendingCall, rank: int, sent: asyncio.Future[Reply]) -> None:
         if sent.cancelled():
             return
         if error := sent.exception():
             self.fail(f"died: {self._describe(rank)} {self._ranks[rank][0].explain(error)}")
-        elif reason := breakage(sent.result()):
+        elif reason := broken_reason(sent.result()):
             self.fail(f"died: {self._describe(rank)} {reason}")
         elif call in self._calls:
             call.replies[rank] = reply = sent.result()
             if len(call.replies) == call.expected:
                 self._finish(call)
             elif not reply[0]:
-                otherwise = f"hung: rank {rank} raised, and its peers still wait for it"
-                self._expect(call, otherwise, keep_error=True)
+                reason = f"hung: rank {rank} raised, and its peers still wait for it"
+                self._fail_unless_finished(call, reason, keep_error=True)
             if call.on_reply:
                 call.on_reply(rank, reply)
 
-    def _finish(self, call: _Call) -> None:
+    def _finish(self, call: _PendingCall) -> None:
         self._calls.remove(call)
         call.finished.set_result(None)
         if call.waiter and not call.waiter.done():
             call.waiter.set_result(None)
 
-    async def _replies(self, call: _Call) -> dict[int, Reply]:
+    async def _replies(self, call: _PendingCall) -> dict[int, Reply]:
         if not call.finished.done():
             call.waiter = call.finished.get_loop().create_future()  # cancelling it leaves the call running
             await call.waiter
@@ -216,21 +269,22 @@ class Mesh:
             raise ReplicaDiedError(self.ended.result())
         return call.replies
 
-    def _expect(self, call: _Call, otherwise: str, keep_error: bool = False) -> None:
+    def _fail_unless_finished(self, call: _PendingCall, reason: str, keep_error: bool = False) -> None:
         """Fail unless `call` finishes within the hang timeout."""
 
         def overdue() -> None:
             if keep_error:
                 call.expected = len(call.replies)  # the caller gets the exception that began it all
-            self.fail(otherwise)
+            self.fail(reason)
 
-        timer = asyncio.get_running_loop().call_later(self._hang_timeout, overdue)
-        call.finished.add_done_callback(lambda _: timer.cancel())
+        call.after(self._hang_timeout, overdue)
 
     def _on_death(self, rank: int) -> None:
         async def learn_why() -> None:
-            self._send("cancel", {rank: (-1,)})  # any message fails, with the runtime's account of the death
-            await asyncio.wait([self.ended], timeout=_AUTOPSY_SECONDS)
+            self._send(
+                "cancel", {rank: (None,)}
+            )  # any message fails, with the runtime's account of the death
+            await asyncio.wait([self.ended], timeout=_EXPLANATION_SECONDS)
             self.fail(f"died: {self._describe(rank)} ended")
 
         if self.alive:

@@ -52,12 +52,12 @@ class _WorkerActor(Actor):
 
     @endpoint(instrument=False)
     async def handle(self, ticket: int, message: tuple[Any, ...]) -> None:
-        """Returns at once, so calls overlap."""
+        """Start on a message and return at once, so that calls overlap."""
         in_background(self._answer(ticket, message))
 
     @endpoint(explicit_response_port=True, instrument=False)
     async def never_answer(self, port: Any) -> None:
-        """A call of this ends only with the process, and then tells how."""
+        """Leave the call open. It fails when the process ends, and tells how."""
 
     async def _answer(self, ticket: int, message: tuple[Any, ...]) -> None:
         try:
@@ -67,20 +67,20 @@ class _WorkerActor(Actor):
 
 
 class WorkerMesh(Procs):
-    """All replies share one channel. A Monarch call opens its own, and leaks a kilobyte for it."""
+    """A Monarch process mesh. Its replies share a channel, since a call's own channel leaks a kilobyte."""
 
     def __init__(self, procs: ProcMesh) -> None:
         self._procs = procs
-        _shut_down_patiently_at_exit()
+        _register_exit_handler()
         self._port, replies = Channel[tuple[int, Reply] | None].open()
         actors = procs.spawn("forge", _WorkerActor, self._port)
         self._endpoints = [actors.slice(procs=index).handle for index in range(procs.size())]
         self._tickets = itertools.count()
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
-        self._death: Exception | None = None
+        self._death: BaseException | None = None
         for _ in range(_READERS):
-            in_background(self._deliver(replies))
-        self._vigil = in_background(self._await_death(actors))
+            in_background(self._deliver(replies), on_error=self._fail)
+        self._watchdog = in_background(self._watch(actors), on_error=self._fail)
 
     def send(self, index: int, message: tuple[Any, ...]) -> asyncio.Future[Reply]:
         ticket, reply = next(self._tickets), asyncio.get_running_loop().create_future()
@@ -98,11 +98,15 @@ class WorkerMesh(Procs):
             try:
                 await self._procs.stop()
             finally:
-                self._vigil.cancel()
+                self._watchdog.cancel()
                 for _ in range(_READERS):
                     self._port.send(None)  # ends a `_deliver`
 
-        await asyncio.wait([in_background(release())], timeout=1)  # a lost host would take a minute
+        # Monarch fails to stop what has died, or is slow over a lost host. The guards end the ranks anyway.
+        releasing = in_background(
+            release(), on_error=lambda error: logger.debug("Monarch reports: %s", error)
+        )
+        await asyncio.wait([releasing], timeout=1)
 
     def explain(self, error: BaseException) -> str:
         if killed := re.search(r"(?:signal |sig=)(\d+)", str(error)):
@@ -116,20 +120,20 @@ class WorkerMesh(Procs):
             if (waiter := self._waiting.pop(ticket, None)) and not waiter.cancelled():
                 waiter.set_result(reply)
 
-    async def _await_death(self, actors: Any) -> None:
-        try:
-            await actors.never_answer.call()
-        except Exception as error:
-            self._death = error
-            for waiter in self._waiting.values():
-                if not waiter.cancelled():
-                    waiter.set_exception(error)
-            self._waiting.clear()
+    async def _watch(self, actors: Any) -> None:
+        await actors.never_answer.call()
+
+    def _fail(self, error: BaseException) -> None:
+        self._death = error
+        for waiter in self._waiting.values():
+            if not waiter.cancelled():
+                waiter.set_exception(error)
+        self._waiting.clear()
 
 
 @functools.cache
-def _shut_down_patiently_at_exit() -> None:
-    """Runs before Monarch's own handler, which allows a second and prints a traceback on a busy machine."""
+def _register_exit_handler() -> None:
+    """Stop Monarch before its own handler does, which allows a second and then prints a traceback."""
 
     @atexit.register
     def shut_down() -> None:

@@ -15,14 +15,15 @@ from forge.runtime.base import Host, Procs, Runtime
 from forge.runtime.ray_head import RayHead
 from forge.runtime.wire import Reply
 from forge.runtime.worker import Worker
+from forge.util.tasks import timeout
 
 _RESERVE_SECONDS = 60
 _MAX_CALLS = 1_000_000  # Forge does the limiting; a limit in Ray would make control calls wait
-_SLIVER = 0.001  # of a node's own resource: pins a placement group there and takes no room
+_NODE_FRACTION = 0.001  # of a node's own resource: pins a placement group there and takes no room
 
 
 class RayRuntime(Runtime):
-    """Uses the cluster that the caller has joined, or else `RAY_ADDRESS`, or else one of its own."""
+    """Runs on the Ray cluster that the caller has joined, or else `RAY_ADDRESS`, or else one of its own."""
 
     def __init__(self, package: str) -> None:
         address = os.environ.get("RAY_ADDRESS", "")
@@ -40,7 +41,7 @@ class RayRuntime(Runtime):
         return self._several
 
     def driver_address(self) -> str:
-        if not self._several or network.chosen_address():
+        if not self._several or network.configured_address():
             return network.own_address(None)
         with contextlib.suppress(ConfigError):  # RAY_ADDRESS may be `auto`
             # Ray's own answer is loopback on a network with no default route.
@@ -84,7 +85,7 @@ class _Node(Host):
         self._gpu_groups: dict[str, Any] = {}
 
     async def reachable(self) -> bool:
-        return await network.answers(self.name, self._port)  # Ray lists a lost node as alive for a while
+        return await network.is_listening(self.name, self._port)  # Ray lists a lost node as alive for a while
 
     async def free_gpus(self) -> int:
         return self._gpu_count - len(self._gpu_groups)
@@ -93,7 +94,7 @@ class _Node(Host):
         group, ray = await self._reserve({"GPU": 1}), self._ray
         try:
             which = ray.remote(num_cpus=0, num_gpus=1)(_assigned_gpu)
-            device = await which.options(scheduling_strategy=_inside(ray, group)).remote()
+            device = await which.options(scheduling_strategy=_scheduled_in(ray, group)).remote()
         except BaseException:
             _release(ray, group)
             raise
@@ -107,9 +108,9 @@ class _Node(Host):
         return _Actors(self._ray, await self._reserve({}), procs, self._env | env)
 
     async def _reserve(self, resources: dict[str, float]) -> Any:
-        group = self._ray.util.placement_group([{f"node:{self.name}": _SLIVER, **resources}])
+        group = self._ray.util.placement_group([{f"node:{self.name}": _NODE_FRACTION, **resources}])
         try:
-            async with asyncio.timeout(_RESERVE_SECONDS):
+            async with timeout(_RESERVE_SECONDS):
                 while not await asyncio.to_thread(group.wait, 1):
                     pass
         except BaseException as error:
@@ -128,7 +129,9 @@ class _Actors(Procs):
         self._ray = ray
         self._group = group
         actor_class = ray.remote(num_cpus=0, max_concurrency=_MAX_CALLS)(_RayWorker)
-        placed = actor_class.options(scheduling_strategy=_inside(ray, group), runtime_env={"env_vars": env})
+        placed = actor_class.options(
+            scheduling_strategy=_scheduled_in(ray, group), runtime_env={"env_vars": env}
+        )
         self._actors = [placed.remote() for _ in range(procs)]
 
     def send(self, index: int, message: tuple[Any, ...]) -> asyncio.Future[Reply]:
@@ -154,12 +157,12 @@ class _RayWorker:
 
 
 def _release(ray: Any, group: Any) -> None:
-    """On a thread, because Ray takes minutes over this when the group's node is lost."""
+    """Remove a placement group, on a thread, because Ray takes minutes over it when its node is lost."""
     with contextlib.suppress(RuntimeError):  # at exit no thread starts, and the group ends with the job
         threading.Thread(target=ray.util.remove_placement_group, args=(group,), daemon=True).start()
 
 
-def _inside(ray: Any, group: Any) -> Any:
+def _scheduled_in(ray: Any, group: Any) -> Any:
     return ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, 0)
 
 

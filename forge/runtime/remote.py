@@ -14,6 +14,7 @@ from forge.runtime.base import Host, Procs
 from forge.runtime.monarch import MonarchRuntime, WorkerMesh
 from forge.runtime.wire import unwrap
 from forge.util.logging import get_logger
+from forge.util.tasks import timeout
 
 logger = get_logger(__name__)
 
@@ -40,7 +41,7 @@ def serve(address: str) -> None:
 
 
 class HostsRuntime(MonarchRuntime):
-    """Its pool is machines that already run a worker."""
+    """The runtime whose hosts are machines that already run `forge worker`."""
 
     def __init__(self, addresses: list[str], driver: str | None = None) -> None:
         super().__init__()
@@ -69,7 +70,7 @@ class HostsRuntime(MonarchRuntime):
 
     async def _start(self) -> None:
         try:
-            async with asyncio.timeout(_STARTUP_SECONDS):
+            async with timeout(_STARTUP_SECONDS):
                 for worker in self._workers:
                     while not await worker.reachable():
                         await asyncio.sleep(0.25)
@@ -88,7 +89,7 @@ class RemoteHost(Host):
         self._devices: list[str] | None = None
 
     async def reachable(self) -> bool:
-        if await network.answers(*self.address):
+        if await network.is_listening(*self.address):
             return True
         self._mesh = None  # if it comes back, it may be another worker
         return False
@@ -102,7 +103,8 @@ class RemoteHost(Host):
         if self._devices is None:
             probe = await self.spawn(1, {})
             try:
-                reply = await asyncio.wait_for(probe.send(0, (0, "devices")), _PROBE_SECONDS)
+                async with timeout(_PROBE_SECONDS):
+                    reply = await probe.send(0, (0, "devices"))
             except Exception as error:
                 raise ReplicaDiedError(f"A process on {self.name} {probe.explain(error)}.") from None
             finally:

@@ -27,7 +27,7 @@ from forge.runtime.lifeline import Lifelines
 from forge.runtime.remote import HostsRuntime, RemoteHost, serve
 from forge.types import LauncherConfig
 
-_PATIENCE_SECONDS = 60  # for a node or the driver to be out of reach
+_HANG_SECONDS = 60  # for a node or the driver to be out of reach
 
 
 class SlurmRuntime(HostsRuntime):
@@ -42,12 +42,12 @@ class SlurmRuntime(HostsRuntime):
             raise ConfigError(
                 f"Write each of slurm_args as one word, like --partition=gpu, not {wrong[0]!r}."
             )
-        super().__init__([], driver=network.chosen_address() or network.resolve(socket.gethostname()))
+        super().__init__([], driver=network.configured_address() or network.resolve(socket.gethostname()))
         self._config = config
         self._name = f"{config.job_name}-{secrets.token_hex(3)}"
         self._job: SlurmJob | None = None
         # A lost node needs no action here: its meshes notice, and it no longer counts as reachable.
-        self._lifelines = Lifelines(config.nodes, _PATIENCE_SECONDS, lambda _: None, lambda _: None)
+        self._lifelines = Lifelines(config.nodes, _HANG_SECONDS, lambda _: None, lambda _: None)
 
     async def close(self) -> None:
         if self._starting:
@@ -95,7 +95,7 @@ class SlurmRuntime(HostsRuntime):
 
 
 def _run_node(lifeline: tuple[str, int], tokens: list[str], port: int) -> None:
-    start_guard(lifeline, tokens[int(os.environ["SLURM_NODEID"])], _PATIENCE_SECONDS)
+    start_guard(lifeline, tokens[int(os.environ["SLURM_NODEID"])], _HANG_SECONDS)
     for name in ("MY_HOST_IP", "MY_HOST_IPV6"):  # sbatch passes on the driver's
         os.environ.pop(name, None)
     serve(network.tcp_url(network.own_address(lifeline[0]), port))

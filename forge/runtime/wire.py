@@ -11,11 +11,14 @@ from forge.util.pickling import dumps
 Reply = tuple[bool, bytes]
 """Whether the call succeeded, and its pickled value or error."""
 
+END_OF_STREAM: Reply = True, dumps(())
+"""A generator's reply once it has no more items. An item comes in a tuple."""
+
 _BROKEN = b"broken:"  # no pickle begins like this
 
 
 def failure(error: BaseException) -> Reply:
-    """Only a class and text are sent, because an exception itself may not survive pickling."""
+    """The reply for an error. It has only a class and text, because an exception may not survive pickling."""
     if isinstance(error, ActorBrokenError):
         return False, _BROKEN + str(error).encode()
     kind = type(error)
@@ -25,7 +28,7 @@ def failure(error: BaseException) -> Reply:
     return False, dumps((kind, type(error).__name__, str(error), trace))
 
 
-def breakage(reply: Reply) -> str | None:
+def broken_reason(reply: Reply) -> str | None:
     """The message, if the call raised `ActorBrokenError`. Such a reply is not for `unwrap`."""
     return reply[1].removeprefix(_BROKEN).decode() if reply[1].startswith(_BROKEN) else None
 

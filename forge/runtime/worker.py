@@ -8,14 +8,17 @@ import inspect
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NoReturn
 
+from forge.errors import ActorBrokenError
 from forge.runtime import network
 from forge.runtime.base import visible_gpus
-from forge.runtime.guard import Address, start_guard
+from forge.runtime.guard import start_guard
+from forge.runtime.loop import Stream
 from forge.runtime.ranks import Place
+from forge.runtime.watchdog import Watchdog
 from forge.runtime.wire import Reply, failure
 from forge.util.imports import without_gc
 from forge.util.pickling import dumps
@@ -23,15 +26,19 @@ from forge.util.pickling import dumps
 call_id: contextvars.ContextVar[int] = contextvars.ContextVar("forge_call_id")
 """Inside an endpoint, a number that is the same on every rank of the call, and on no other call."""
 
+_SETUP_ID = -1  # the `call_id` of the constructor and `setup`
+
 
 class Worker:
-    """Async methods run on the loop that calls `handle`; the constructor and sync ones on a single thread."""
+    """Holds a rank's actor. Async methods run on the loop; the constructor and sync ones on one thread."""
 
     def __init__(self) -> None:
         self._actor: Any = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="forge-actor")
         self._serial = asyncio.Lock()
         self._calls: dict[int, asyncio.Task[Any]] = {}
+        self._streams: dict[int, Stream[Any]] = {}
+        self._watchdog = Watchdog(in_call=lambda: call_id.get(None) in self._calls.keys() | self._streams)
         self._next = 0
         self._early: dict[int, asyncio.Event] = {}
 
@@ -46,11 +53,18 @@ class Worker:
         try:
             return True, dumps(await getattr(self, operation)(*arguments))
         except BaseException as error:  # even SystemExit or a cancellation belongs to the caller
-            return failure(_from_the_actor_on(error))
+            return failure(_without_worker_frames(error))
 
-    async def attach(self, lifeline: Address, token: str, patience: float) -> int:
-        start_guard(lifeline, token, patience)
+    async def attach(self, lifeline: network.Address, token: str, hang_timeout: float) -> int:
+        """Tie this process to the driver, and return its id."""
+        start_guard(lifeline, token, hang_timeout)
+        self._watchdog.watch_threads()
         return os.getpid()
+
+    async def watch(self) -> NoReturn:
+        """Raise when one of the actor's background threads or tasks dies."""
+        self._watchdog.watch_tasks()
+        raise ActorBrokenError(await self._watchdog.failure())
 
     async def devices(self) -> list[str]:
         return visible_gpus()
@@ -79,18 +93,30 @@ class Worker:
             actor.__init__(*args, **kwargs)
             return actor
 
-        self._actor = await self._run(build)
-        await self._run(self._actor.setup)
+        async with self._calling(_SETUP_ID, serial=False):
+            self._actor = await self._run(build)
+            await self._run(self._actor.setup)
 
-    async def call(self, identifier: int, name: str, serial: bool, arguments: bytes) -> Any:
+    async def call(self, identifier: int, serial: bool, name: str, arguments: bytes) -> Any:
+        async with self._calling(identifier, serial):
+            return await self._run(self._bind(name, arguments))
+
+    async def open_stream(self, identifier: int, name: str, arguments: bytes) -> None:
+        async def items() -> AsyncGenerator[Any, None]:
+            async with contextlib.aclosing(self._bind(name, arguments)()) as generator:
+                async for item in generator:
+                    yield item
+
         call_id.set(identifier)
-        self._calls[identifier] = asyncio.current_task()  # type: ignore[assignment]
-        try:
-            async with self._serial if serial else contextlib.nullcontext():
-                args, kwargs = pickle.loads(arguments)
-                return await self._run(functools.partial(getattr(self._actor, name), *args, **kwargs))
-        finally:
-            del self._calls[identifier]
+        self._streams[identifier] = Stream(items())
+
+    async def read_stream(self, identifier: int, serial: bool, stream_id: int) -> tuple[Any, ...]:
+        async with self._calling(identifier, serial):
+            return await self._streams[stream_id].read()
+
+    async def close_stream(self, identifier: int, serial: bool, stream_id: int) -> None:
+        async with self._calling(identifier, serial):
+            await self._streams.pop(stream_id).close()
 
     async def cancel(self, identifier: int) -> None:
         if identifier in self._calls:
@@ -109,6 +135,21 @@ class Worker:
         self._actor = None
         self._thread.shutdown(wait=False, cancel_futures=True)
 
+    @contextlib.asynccontextmanager
+    async def _calling(self, identifier: int, serial: bool) -> AsyncIterator[None]:
+        """Make the present task a call that can be cancelled. A serial one waits for its turn."""
+        call_id.set(identifier)
+        self._calls[identifier] = asyncio.current_task()  # type: ignore[assignment]
+        try:
+            async with self._serial if serial else contextlib.nullcontext():
+                yield
+        finally:
+            del self._calls[identifier]
+
+    def _bind(self, name: str, arguments: bytes) -> Callable[[], Any]:
+        args, kwargs = pickle.loads(arguments)
+        return functools.partial(getattr(self._actor, name), *args, **kwargs)
+
     async def _run(self, function: Callable[[], Any]) -> Any:
         if inspect.iscoroutinefunction(function):
             return await function()
@@ -123,7 +164,7 @@ class Worker:
         return await result if inspect.iscoroutine(result) else result
 
 
-def _from_the_actor_on(error: BaseException) -> BaseException:
+def _without_worker_frames(error: BaseException) -> BaseException:
     """Drop the traceback's frames up to the last one in this file."""
     frame = error.__traceback__
     while frame and frame.tb_next:

@@ -1,22 +1,21 @@
-"""One place in a service, filled by one mesh after another."""
+"""A replica of a service, which is one mesh after another, and the calls that it answers."""
 
 import asyncio
 import contextlib
-import functools
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+from typing import Any
 
+from forge.controller.endpoints import Endpoint
+from forge.controller.options import Options
 from forge.controller.placement import place
-from forge.controller.service.messages import Answer, Request
 from forge.errors import ReplicaDiedError, ServiceUnavailableError
 from forge.runtime.loop import in_background
-from forge.runtime.mesh import Mesh
-from forge.runtime.wire import Reply
+from forge.runtime.mesh import Blueprint, Mesh
+from forge.runtime.wire import Reply, unwrap
 from forge.util.logging import get_logger
-
-if TYPE_CHECKING:
-    from forge.controller.service.service import Service
+from forge.util.tasks import timeout, to_the_end
 
 logger = get_logger(__name__)
 
@@ -26,46 +25,118 @@ _MAX_BACKOFF_SECONDS = 4
 _REPORT_SECONDS = 1
 
 
-class Replica:
-    """Its `state` is starting, healthy, restarting, draining, failed or stopped."""
+@dataclass
+class Call:
+    """A call of an endpoint, on its way to a replica."""
 
-    def __init__(self, service: "Service", index: int) -> None:
+    endpoint: Endpoint
+    arguments: dict[int, bytes]
+    """Each rank's pickled `(args, kwargs)`."""
+    hold: contextlib.AbstractAsyncContextManager[Any] | None = None
+    """What the endpoint's `holds` gave for these arguments."""
+
+
+@dataclass
+class Answer:
+    """A replica's replies to a call, still pickled, in the order in which they came."""
+
+    source: str
+    replies: dict[int, Reply]
+
+    @property
+    def succeeded(self) -> bool:
+        return all(succeeded for succeeded, _ in self.replies.values())
+
+    def check(self) -> None:
+        """Raise the first error, which any later ones probably follow from."""
+        for rank, reply in self.replies.items():
+            if not reply[0]:
+                unwrap(reply, f"{self.source}, rank {rank},")
+
+    def values(self) -> dict[int, Any]:
+        self.check()
+        return {rank: unwrap(self.replies[rank], self.source) for rank in sorted(self.replies)}
+
+
+@dataclass(frozen=True, eq=False)
+class ReplicaSpec:
+    """What the replicas of one service have in common."""
+
+    service_name: str
+    options: Options
+    supervised: bool
+    blueprint: Blueprint
+    replay_state: Callable[["Replica", float], contextlib.AbstractAsyncContextManager[None]]
+    on_state_change: Callable[[], None]
+
+
+class Replica:
+    """A supervised mesh. Its `state` is starting, healthy, restarting, draining, failed or stopped."""
+
+    def __init__(self, spec: ReplicaSpec, index: int) -> None:
         self.index = index
-        self.name = f"{service.name} replica {index}" if service.supervised else service.name
+        self.name = f"{spec.service_name} replica {index}" if spec.supervised else spec.service_name
         self.state = "starting"
         self.load = 0
         self.restarts = 0
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        """Resolves when it first serves, or is given up."""
-        self._service = service
-        self._options = service.options
+        """Resolves when the replica first serves, or is given up."""
+        self._spec = spec
+        self._options = spec.options
+        self._sessions: set[str] = set()
+        self._streams = 0
+        self._released = asyncio.Event()
+        self._drain_expired = False
         self._report: dict[str, Any] = {}
         self._reporting: asyncio.Task[None] | None = None
-        self._drained: asyncio.Event | None = None
+        self._report_failed = False
         self._stopping = False
-        self._cleanup: asyncio.Task[None] | None = None
         self.mesh = self._new_mesh()
-        self._supervisor = in_background(self._supervise())
+        self._supervisor = in_background(self._supervise(), on_error=self._give_up)
 
-    async def call(self, request: Request) -> Answer:
-        endpoint, source = request.endpoint, f"{request.endpoint.name} on {self.name}"
-        on_reply = functools.partial(_pass_on, request.on_reply, source) if request.on_reply else None
-        serial, timeout = not endpoint.concurrent, self._options.call_timeout
-        replies = await self.mesh.call(endpoint.name, request.arguments, serial, timeout, on_reply)
-        return Answer(source, replies)
+    @property
+    def serves_sessions(self) -> bool:
+        """Whether the sessions that it has may go on. They may for a while even as it drains."""
+        if self.state == "draining":
+            return self.mesh.alive and not self._drain_expired
+        return self.state == "healthy"
+
+    async def call(self, call: Call, on_reply: Callable[[Answer], object] | None = None) -> Answer:
+        """Run a call on this replica. `on_reply` gets each rank's part of the answer as it arrives."""
+        name, serial, seconds = call.endpoint.name, not call.endpoint.concurrent, self._options.call_timeout
+        source = f"{name} on {self.name}"
+        forward = (lambda rank, reply: on_reply(Answer(source, {rank: reply}))) if on_reply else None
+        return Answer(source, await self.mesh.call(name, call.arguments, serial, seconds, forward))
+
+    async def stream(self, call: Call) -> AsyncGenerator[Answer, None]:
+        """Run a generator endpoint on this replica. Each answer has one item, in a tuple, from each rank."""
+        name, serial, seconds = call.endpoint.name, not call.endpoint.concurrent, self._options.call_timeout
+        self._streams += 1
+        try:
+            async with contextlib.aclosing(self.mesh.stream(name, call.arguments, serial, seconds)) as items:
+                async for replies in items:
+                    yield Answer(f"{name} on {self.name}", replies)
+        finally:
+            self._streams -= 1
 
     def release(self) -> None:
         """Undo `load += 1`."""
         self.load -= 1
-        if self._drained and not self.load:
-            self._drained.set()
+        self._released.set()
+
+    def add_session(self, session_id: str) -> None:
+        self._sessions.add(session_id)
+
+    def remove_session(self, session_id: str) -> None:
+        self._sessions.discard(session_id)
+        self._released.set()
 
     async def status(self) -> dict[str, Any]:
         if self.state in ("healthy", "draining"):
             # One that can't answer now keeps its last report, and isn't asked again until it has.
             if self._reporting is None or self._reporting.done():
-                self._reporting = in_background(self._refresh_report())
+                self._reporting = in_background(self._refresh_report(), on_error=self._on_report_error)
             await asyncio.wait([self._reporting], timeout=_REPORT_SECONDS)
         return self._report | {
             "replica": self.index,
@@ -78,12 +149,18 @@ class Replica:
         }
 
     async def drain(self) -> None:
-        """Take no more calls, finish the present ones, and stop."""
-        if self.state == "healthy" and self.load:
-            self._drained = asyncio.Event()
+        """Take no new work, finish the present calls, and stop. Sessions and streams get `wait_timeout`."""
+        if self.state == "healthy":
             self._set_state("draining")
-        if self._drained:
-            await self._drained.wait()
+        try:
+            async with timeout(self._options.wait_timeout):
+                await self._drain_until(lambda: not self.load and not self._sessions)
+        except TimeoutError:
+            if left := len(self._sessions) + self._streams:
+                logger.warning("%s leaves %d session(s) or stream(s) after wait_timeout.", self.name, left)
+            self._drain_expired = True
+            self._spec.on_state_change()
+            await self._drain_until(lambda: self.load == self._streams)
         await self.stop()
 
     async def stop(self) -> None:
@@ -92,12 +169,16 @@ class Replica:
             self._set_state("stopped")
             self._supervisor.cancel()
         await asyncio.wait([self._supervisor])
-        if self._cleanup:
-            await asyncio.wait([self._cleanup])
-        self._settle()
+        self._mark_started()
+
+    async def _drain_until(self, finished: Callable[[], bool]) -> None:
+        while self.state == "draining" and self.mesh.alive and not finished():
+            self._released.clear()
+            await self._released.wait()
 
     async def _supervise(self) -> None:
-        failures, limit = 0, self._options.max_restarts if self._service.supervised else 0
+        """Start a mesh, and replace it whenever it fails, until the limit is reached."""
+        failures, limit = 0, self._options.max_restarts if self._spec.supervised else 0
         while True:
             try:
                 if await self._run_mesh() > _STABLE_SECONDS:
@@ -108,11 +189,7 @@ class Replica:
             # A constructor that raises on its first try will do so again.
             hopeless = not self.started.done() and not isinstance(self.error, ReplicaDiedError)
             if hopeless or failures >= limit or self.state == "draining":
-                if self.started.done() and self._service.supervised:
-                    logger.error("%s Giving up on %s.", self.error, self.name)
-                self._set_state("failed")
-                self._settle()
-                return
+                return self._give_up(self.error)
             logger.warning("%s Restarting %s.", self.error, self.name)
             self._set_state("restarting")
             await asyncio.sleep(backoff(failures))
@@ -122,20 +199,19 @@ class Replica:
 
     async def _run_mesh(self) -> float:
         """Start a mesh and serve until it fails. Returns the seconds that it served."""
-        service, mesh, served = self._service, self.mesh, False
+        spec, mesh, served = self._spec, self.mesh, False
         held = contextlib.AsyncExitStack()
         try:
-            hosts = await held.enter_async_context(place(self.name, self._options, service))
+            hosts = await held.enter_async_context(place(self.name, self._options, owner=spec))
             held.push_async_callback(lambda: mesh.stop(teardown=served))
             try:
-                async with asyncio.timeout(self._options.start_timeout) as deadline:
-                    await mesh.start(service.blueprint, hosts, self.index, self.restarts)
-                    patience = self._options.wait_timeout if self.restarts else 0
-                    async with service.state.replayed_on(self, patience):
+                async with timeout(self._options.start_timeout) as deadline:
+                    await mesh.start(spec.blueprint, hosts, self.index, self.restarts)
+                    async with spec.replay_state(self, self._options.wait_timeout if self.restarts else 0):
                         await self._refresh_report()
                         if served := mesh.alive:
                             self._set_state("healthy")
-                            self._settle()
+                            self._mark_started()
             except TimeoutError:
                 if not deadline.expired():
                     raise
@@ -146,33 +222,41 @@ class Replica:
             await asyncio.shield(mesh.ended)
             return time.monotonic() - since
         finally:
-            self._cleanup = in_background(held.aclose())
-            await asyncio.shield(self._cleanup)
+            await to_the_end(held.aclose())
+
+    def _give_up(self, error: BaseException) -> None:
+        self.error = error
+        if self.started.done() and self._spec.supervised:
+            logger.error("%s Giving up on %s.", error, self.name)
+        self._set_state("failed")
+        self._mark_started()
 
     async def _refresh_report(self) -> None:
         with contextlib.suppress(ReplicaDiedError):
             [self._report] = await self.mesh.ask("report", {0: ()})
 
-    def _new_mesh(self) -> Mesh:
-        return Mesh(self.name, self._options.hang_timeout, on_failure=self._on_failure)
+    def _on_report_error(self, error: BaseException) -> None:
+        if not self._report_failed:  # the status is polled, so say it once
+            self._report_failed = True
+            logger.error("The status of %s is out of date, because report() failed: %s", self.name, error)
 
-    def _on_failure(self) -> None:
-        if self.state == "healthy":
-            self._set_state("restarting" if self._service.supervised else "failed")
+    def _new_mesh(self) -> Mesh:
+        return Mesh(self.name, self._options.hang_timeout, on_failure=self._on_mesh_failure)
+
+    def _on_mesh_failure(self) -> None:
+        lost = "restarting" if self._spec.supervised else "failed"
+        self._set_state(lost if self.state == "healthy" else self.state)
 
     def _set_state(self, state: str) -> None:
         self.state = state
-        self._service.router.wake()
+        self._released.set()
+        self._spec.on_state_change()
 
-    def _settle(self) -> None:
+    def _mark_started(self) -> None:
         if not self.started.done():
             self.started.set_result(None)
 
 
 def backoff(failures: int) -> float:
-    """Seconds before a restart. The first is immediate."""
+    """The seconds to wait before a restart. The first is immediate."""
     return min(2**failures - 1, 4 * _MAX_BACKOFF_SECONDS) / 4
-
-
-def _pass_on(on_reply: Callable[[Answer], object], source: str, rank: int, reply: Reply) -> None:
-    on_reply(Answer(source, {rank: reply}))

@@ -1,24 +1,54 @@
 """Which replica takes a call, and the queue of calls that none can take yet."""
 
 import asyncio
-import time
+import uuid
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from forge.controller.options import Options
 from forge.controller.service.replica import Replica
-from forge.errors import ServiceUnavailableError
+from forge.errors import ReplicaDiedError, ServiceUnavailableError
+from forge.runtime.mesh import Mesh
+from forge.util.tasks import timeout
 
 
-@dataclass
+@dataclass(eq=False)
 class Session:
+    """Calls that go to one replica, which the first of them chooses."""
+
+    strict: bool
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
     replica: Replica | None = None
+    _mesh: Mesh | None = None
+    _ended: bool = False
+
+    def move_to(self, replica: Replica) -> None:
+        if self.replica:
+            self.replica.remove_session(self.id)
+        self.replica, self._mesh = replica, replica.mesh
+        if not self._ended:
+            replica.add_session(self.id)
+
+    def end(self) -> None:
+        """Let the replica leave. Tasks that outlive the session still call it for as long as it stays."""
+        self._ended = True
+        if self.replica:
+            self.replica.remove_session(self.id)
+
+    def loss(self) -> ReplicaDiedError | None:
+        """The error of a strict session whose replica has left or been restarted."""
+        if not (self.strict and self.replica and self._mesh):
+            return None
+        if self._mesh.alive and self.replica.serves_sessions:
+            return None
+        cause = self._mesh.ended.result() if self._mesh.ended.done() else ""
+        return ReplicaDiedError(f"The strict session has lost {self.replica.name}. {cause}".strip())
 
 
 class _Waiter(NamedTuple):
     granted: asyncio.Future[Replica | None]
-    """Its replica, or None when it should look at the service's health again."""
+    """The call's replica, or None when it should look at the service's health again."""
     session: Session | None
 
 
@@ -34,21 +64,22 @@ class Router:
     def healthy(self) -> list[Replica]:
         return [replica for replica in self._replicas if replica.state == "healthy"]
 
-    async def wait_for_health(self) -> None:
-        """Return once a replica is healthy. Raise if none can be, or none is within the wait timeout."""
-        deadline = time.monotonic() + self._options.wait_timeout
-        while not self.healthy():
-            if not any(replica.state in ("starting", "restarting") for replica in self._replicas):
-                raise self._unavailable("has no replica left")
-            try:
-                async with asyncio.timeout(deadline - time.monotonic()):
+    async def wait_for_health(self, session: Session | None = None) -> None:
+        """Return once a replica can serve. Raise if none is left, or none does within the wait timeout."""
+        if self._can_serve(session):  # even an unused deadline takes time
+            return
+        try:
+            async with timeout(self._options.wait_timeout):
+                while not self._can_serve(session):
+                    if not any(replica.state in ("starting", "restarting") for replica in self._replicas):
+                        raise self._unavailable("has no replica left")
                     await self._changed.wait()
-            except TimeoutError:
-                waited = f"had no healthy replica for wait_timeout ({self._options.wait_timeout:g} s)"
-                raise self._unavailable(waited) from None
+        except TimeoutError:
+            waited = f"had no healthy replica for wait_timeout ({self._options.wait_timeout:g} s)"
+            raise self._unavailable(waited) from None
 
     async def acquire(self, session: Session | None) -> Replica:
-        """A replica with room, first come first served. Pass it to `release` afterwards."""
+        """Take a replica with room, first come first served. Pass it to `release` afterwards."""
         if not self._queue and (replica := self._take(self._with_room(), session)):
             return replica
         ticket = object()
@@ -58,7 +89,7 @@ class Router:
                 self._queue[ticket] = _Waiter(granted, session)  # a ticket keeps its place
                 self._grant()
                 if not granted.done():
-                    await self.wait_for_health()
+                    await self.wait_for_health(session)
                 if replica := await granted:
                     return replica
         except BaseException:
@@ -73,15 +104,20 @@ class Router:
         if self._queue:
             self._grant()
 
-    def wake(self) -> None:
-        """Call when a replica's state has changed."""
+    def on_state_change(self) -> None:
+        """Reconsider the waiting calls, because a replica's state has changed."""
         self._changed.set()
         self._changed.clear()
         self._grant()
-        if not self.healthy():
-            for granted, _ in self._queue.values():
-                if not granted.done():
-                    granted.set_result(None)
+        healthy = self.healthy()
+        for granted, session in self._queue.values():
+            if not granted.done() and (not healthy or (session and session.loss())):
+                granted.set_result(None)
+
+    def _can_serve(self, session: Session | None) -> bool:
+        if session and (loss := session.loss()):
+            raise loss
+        return bool(self.healthy() or (session and session.replica and session.replica.serves_sessions))
 
     def _grant(self) -> None:
         candidates = self._with_room()
@@ -93,11 +129,16 @@ class Router:
                 candidates = self._with_room()
 
     def _with_room(self) -> list[Replica]:
-        return [replica for replica in self.healthy() if replica.load < self._options.max_in_flight]
+        limit = self._options.max_in_flight
+        return [replica for replica in self._replicas if replica.serves_sessions and replica.load < limit]
 
     def _take(self, candidates: list[Replica], session: Session | None) -> Replica | None:
-        if session and session.replica and session.replica.state == "healthy":
+        if session and session.loss():
+            return None
+        if session and session.replica and session.replica.serves_sessions:
             candidates = [replica for replica in candidates if replica is session.replica]
+        else:
+            candidates = [replica for replica in candidates if replica.state == "healthy"]
         if not candidates:
             return None
         by_load = self._options.routing == "least_loaded"
@@ -106,7 +147,7 @@ class Router:
         self._last_index = replica.index
         replica.load += 1
         if session:
-            session.replica = replica
+            session.move_to(replica)
         return replica
 
     def _unavailable(self, problem: str) -> ServiceUnavailableError:

@@ -3,21 +3,28 @@
 import asyncio
 import atexit
 import contextlib
+import inspect
 import itertools
+import os
+import pickle
 import uuid
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from dataclasses import dataclass, replace
 from typing import Any
 
+from forge.controller import dispatch
+from forge.controller.endpoints import Endpoint, endpoints_of
 from forge.controller.options import Options
 from forge.controller.placement import check_placement
-from forge.controller.service.messages import Answer, Request
-from forge.controller.service.replica import RETRIES, Replica
+from forge.controller.service.replica import RETRIES, Answer, Call, Replica, ReplicaSpec
 from forge.controller.service.router import Router, Session
 from forge.controller.service.state import State
 from forge.errors import ConfigError, ReplicaDiedError, ServiceUnavailableError
 from forge.runtime import cluster
-from forge.runtime.loop import control_loop, in_background
+from forge.runtime.loop import Stream, control_loop, shielded
 from forge.runtime.mesh import Blueprint
 from forge.types import LauncherConfig
+from forge.util.pickling import dumps
 
 __all__ = ["uuid"]  # programs that name weight versions import it from here
 
@@ -26,37 +33,103 @@ _EXIT_SECONDS = 8
 running: set["Service"] = set()
 
 
+@dataclass(frozen=True)
+class ServiceInfo:
+    """What a handle knows about its service. Unpickling it imports none of the actor's code."""
+
+    id: str
+    name: str
+    class_name: str
+    attributes: frozenset[str]
+    endpoints: dict[str, Endpoint]
+    generators: frozenset[str]
+    """The endpoints that are async generators."""
+    world_size: int
+    tp_size: int
+
+
 class Service:
+    """The replicas behind a handle. Its coroutines run on the control loop."""
+
     def __init__(self, actor_class: type, options: Options, tp_size: int, supervised: bool) -> None:
         self.name = options.mesh_name or actor_class.__name__
-        self.actor_class = actor_class
         self.options = options
-        self.tp_size = tp_size
-        self.supervised = supervised
         self.replicas: list[Replica] = []
-        self.router = Router(self.name, options, self.replicas)
-        self.state = State(self.replicas, self._wait_for_health)
-        self.blueprint: Blueprint
+        self.stopped = asyncio.Event()
+        self._actor_class = actor_class
+        self._endpoints = endpoints = endpoints_of(actor_class)
+        self.info = ServiceInfo(
+            id=uuid.uuid4().hex,
+            name=self.name,
+            class_name=actor_class.__name__,
+            attributes=frozenset(dir(actor_class)),
+            endpoints={name: replace(each, holds=None, cost=None) for name, each in endpoints.items()},
+            generators=frozenset(n for n in endpoints if inspect.isasyncgenfunction(getattr(actor_class, n))),
+            world_size=options.world_size,
+            tp_size=tp_size,
+        )
+        self._supervised = supervised
+        self._router = Router(self.name, options, self.replicas)
+        self._state = State(self.replicas, self._wait_for_health)
+        self._spec: ReplicaSpec
+        self._streams: dict[str, Stream[Answer]] = {}
         self._indices = itertools.count()
         self._deployment = contextlib.AsyncExitStack()
         self._scaling = asyncio.Lock()
-        self._stopping: asyncio.Task[None] | None = None
+        self._stopping = False
+        self._pid = os.getpid()
+
+    def prepare(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], rank: int | None) -> Call:
+        """Pickle the arguments of an endpoint for one rank, or spread them over all."""
+        endpoint, info = self._endpoints[name], self.info
+        if rank is not None:
+            return Call(endpoint, {rank: dumps((args, kwargs))})
+        hold = endpoint.holds(*args, **kwargs) if endpoint.holds else None
+        return Call(endpoint, dispatch.scatter(endpoint, args, kwargs, info.world_size, info.tp_size), hold)
+
+    def prepare_pickled(self, name: str, arguments: bytes, rank: int | None) -> Call:
+        """`prepare` for another process's `(args, kwargs)`, which are unpickled only if they have to be."""
+        endpoint = self._endpoints[name]
+        if rank is not None:
+            return Call(endpoint, {rank: arguments})
+        if endpoint.dispatch == "all" and not endpoint.holds:
+            return Call(endpoint, dict.fromkeys(range(self.info.world_size), arguments))
+        args, kwargs = pickle.loads(arguments)
+        return self.prepare(name, args, kwargs, None)
+
+    def run(self, operation: str, *args: Any) -> Coroutine[Any, Any, Any]:
+        """Call one of the public coroutines below by name, as a handle does in any process."""
+        if os.getpid() != self._pid:
+            raise ConfigError(
+                f"This process got the handle of {self.name} by a fork. Send it pickled instead."
+            )
+        return getattr(self, operation)(*args)
+
+    def describe_replicas(self) -> str:
+        return ", ".join(replica.state for replica in self.replicas) or "stopped"
 
     async def start(
         self, arguments: bytes, deployment: contextlib.AbstractAsyncContextManager[dict[str, str]]
     ) -> None:
-        options = self.options
+        options, tp_size = self.options, self.info.tp_size
         check_placement({self.name: options})
         running.add(self)
         try:
             async with self._scaling:
                 env = await self._deployment.enter_async_context(deployment)
-            if self.tp_size < 1 or options.world_size % self.tp_size:
+            if tp_size < 1 or options.world_size % tp_size:
                 raise ConfigError(
                     f"{self.name} has {options.world_size} rank(s), "
-                    f"which is not a multiple of its tensor-parallel size, {self.tp_size}."
+                    f"which is not a multiple of its tensor-parallel size, {tp_size}."
                 )
-            self.blueprint = Blueprint(self.actor_class, arguments, options.procs, self.tp_size, env)
+            self._spec = ReplicaSpec(
+                self.name,
+                options,
+                self._supervised,
+                Blueprint(self._actor_class, arguments, options.procs, tp_size, env),
+                self._state.replayed_on,
+                self._router.on_state_change,
+            )
             await self.scale(options.num_replicas)
         except BaseException:
             await self.shutdown()
@@ -65,43 +138,64 @@ class Service:
         atexit.unregister(_shutdown_at_exit)
         atexit.register(_shutdown_at_exit)
 
-    async def route(self, request: Request, session: Session | None) -> Answer:
-        for _ in range(RETRIES if request.endpoint.idempotent else 0):
+    async def route(self, call: Call, session: Session | None) -> Answer:
+        """Call one replica."""
+        for _ in range(_retries(call, session)):
             with contextlib.suppress(ReplicaDiedError):
-                return await self._call(await self.router.acquire(session), request)
-        return await self._call(await self.router.acquire(session), request)
+                return await self._call(await self._router.acquire(session), call)
+        return await self._call(await self._router.acquire(session), call)
 
-    async def fanout(self, request: Request) -> list[Answer]:
-        """Skips the queue of routed calls."""
-        if request.endpoint.sets_state:
-            return await self.state.set(request)
-        for _ in range(RETRIES if request.endpoint.idempotent else 0):
-            if answers := await self._call_all(request, spare_deaths=True):
+    async def fanout(self, call: Call) -> list[Answer]:
+        """Call every healthy replica, ahead of the routed calls that are waiting."""
+        if call.endpoint.sets_state:
+            return await self._state.set(call)
+        for _ in range(_retries(call, None)):
+            if answers := await self._call_all(call, ignore_deaths=True):
                 return answers
-        return await self._call_all(request, spare_deaths=False)
+        return await self._call_all(call, ignore_deaths=False)
+
+    async def open_stream(self, stream_id: str, call: Call, session: Session | None) -> None:
+        """Get ready to read a generator's items, or else each rank's reply to an ordinary endpoint."""
+        is_generator = call.endpoint.name in self.info.generators
+        self._streams[stream_id] = Stream(self._items(call, session) if is_generator else self._replies(call))
+
+    async def read_stream(self, stream_id: str) -> tuple[Answer] | tuple[()]:
+        return await self._streams[stream_id].read()
+
+    async def close_stream(self, stream_id: str) -> None:
+        if stream := self._streams.pop(stream_id, None):
+            with contextlib.suppress(ReplicaDiedError, ServiceUnavailableError):  # the reader has left
+                await stream.close()
+
+    async def end_session(self, session: Session) -> None:
+        session.end()
 
     async def status(self) -> list[dict[str, Any]]:
         return await asyncio.gather(*(replica.status() for replica in self.replicas))
 
-    async def scale(self, count: int) -> None:
+    async def scale(self, count: int, session: Session | None = None) -> None:
+        """Add or remove replicas. The one that serves `session` stays."""
         async with self._scaling:
             if self._stopping:
                 raise ServiceUnavailableError(f"{self.name} was shut down.")
             # Keep the healthy ones, the oldest first.
             usable = [replica for replica in self.replicas if replica.state in ("healthy", "restarting")]
-            kept = sorted(usable, key=lambda replica: replica.state != "healthy")[:count]
+            needed = session and session.replica
+            kept = sorted(usable, key=lambda replica: (replica.state != "healthy", replica != needed))[:count]
             if len(kept) < count:
                 check_placement({self.name: self.options.model_copy(update={"num_replicas": count})})
                 kept += await self._add(count - len(kept))
             await asyncio.gather(*(self._remove(replica) for replica in self.replicas if replica not in kept))
 
     async def shutdown(self) -> None:
-        self._stopping = self._stopping or in_background(self._stop())
-        await asyncio.shield(self._stopping)
+        if not self._stopping:
+            self._stopping = True
+            await shielded(self._stop())
+        await self.stopped.wait()
 
     async def _add(self, count: int) -> list[Replica]:
-        """All of them start, or none stays."""
-        added = [Replica(self, next(self._indices)) for _ in range(count)]
+        """Start replicas. If one of them can't start, none stays."""
+        added = [Replica(self._spec, next(self._indices)) for _ in range(count)]
         self.replicas += added
         try:
             for started in asyncio.as_completed([replica.started for replica in added]):
@@ -122,43 +216,85 @@ class Service:
             if replica in self.replicas:
                 self.replicas.remove(replica)
 
-        return asyncio.shield(in_background(remove()))
+        return shielded(remove())
 
-    async def _call(self, replica: Replica, request: Request) -> Answer:
+    async def _call(
+        self, replica: Replica, call: Call, on_reply: Callable[[Answer], object] | None = None
+    ) -> Answer:
         try:
-            return await replica.call(request)
+            return await replica.call(call, on_reply)
         finally:
-            self.router.release(replica)
+            self._router.release(replica)
 
-    async def _call_all(self, request: Request, spare_deaths: bool) -> list[Answer]:
-        async def call(replica: Replica) -> Answer | None:
+    async def _call_all(
+        self, call: Call, ignore_deaths: bool, on_reply: Callable[[Answer], object] | None = None
+    ) -> list[Answer]:
+        async def ask(replica: Replica) -> Answer | None:
             replica.load += 1
             try:
-                return await self._call(replica, request)
+                return await self._call(replica, call, on_reply)
             except ReplicaDiedError:
-                if not spare_deaths:
+                if not ignore_deaths:
                     raise
                 return None
 
         await self._wait_for_health()
-        replicas = self.router.healthy()
+        replicas = self._router.healthy()
         # With one replica no task is needed, which keeps an actor's calls quick.
-        answers = await asyncio.gather(*map(call, replicas)) if replicas[1:] else [await call(replicas[0])]
+        answers = await asyncio.gather(*map(ask, replicas)) if replicas[1:] else [await ask(replicas[0])]
         return [answer for answer in answers if answer]
 
+    async def _items(self, call: Call, session: Session | None) -> AsyncGenerator[Answer, None]:
+        """Run a generator endpoint on one replica. It can move to another only before its first item."""
+        retries = _retries(call, session)
+        while True:
+            if not self._supervised:
+                await self._wait_for_health()
+            replica = await self._router.acquire(session)
+            try:
+                async with contextlib.aclosing(replica.stream(call)) as answers:
+                    async for answer in answers:
+                        retries = 0
+                        yield answer
+                return
+            except ReplicaDiedError:
+                if not retries:
+                    raise
+                retries -= 1
+            finally:
+                self._router.release(replica)
+
+    async def _replies(self, call: Call) -> AsyncGenerator[Answer, None]:
+        """Call an actor, and give each rank's reply as it arrives."""
+        arrived: asyncio.Queue[Answer | None] = asyncio.Queue()
+        calling = asyncio.create_task(self._call_all(call, ignore_deaths=False, on_reply=arrived.put_nowait))
+        calling.add_done_callback(lambda _: arrived.put_nowait(None))
+        try:
+            while answer := await arrived.get():
+                yield answer
+            await calling
+        finally:
+            calling.cancel()
+
     async def _wait_for_health(self) -> None:
-        if not self.supervised and self.replicas[0].state == "failed":
+        if not self._supervised and self.replicas[0].state == "failed":
             raise ReplicaDiedError(await asyncio.shield(self.replicas[0].mesh.ended))
-        await self.router.wait_for_health()
+        await self._router.wait_for_health()
 
     async def _stop(self) -> None:
         try:
             await asyncio.gather(*(replica.stop() for replica in self.replicas))
-            await self.state.close()
+            await self._state.close()
             async with self._scaling:
                 await self._deployment.aclose()
         finally:
             running.discard(self)
+            self.stopped.set()
+
+
+def _retries(call: Call, session: Session | None) -> int:
+    """How often a call may move on from a replica that dies."""
+    return RETRIES if call.endpoint.idempotent and not (session and session.strict) else 0
 
 
 async def shutdown_all() -> None:
@@ -173,3 +309,6 @@ async def shutdown_all() -> None:
 def _shutdown_at_exit() -> None:
     with contextlib.suppress(TimeoutError):  # the guards end whatever is left
         asyncio.run_coroutine_threadsafe(shutdown_all(), control_loop()).result(_EXIT_SECONDS)
+
+
+os.register_at_fork(after_in_child=lambda: atexit.unregister(_shutdown_at_exit))  # they are the parent's

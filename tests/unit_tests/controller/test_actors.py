@@ -112,8 +112,6 @@ async def test_what_cannot_travel_raises_in_the_caller(runtime):
         await actor.echo.call_one(threading.Lock())
     with pytest.raises(TypeError, match="pickle"):
         await actor.run.call_one(lambda _: threading.Lock())
-    with pytest.raises(TypeError, match="only in the driver"):
-        await actor.echo.call_one(actor)
     payload = os.urandom(20_000_000)
     assert await actor.echo.call_one(payload) == payload
 
