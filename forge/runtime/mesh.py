@@ -80,6 +80,7 @@ class Mesh:
         self._calls: set[_PendingCall] = set()
         self._identifiers = itertools.count()
         self._turn = asyncio.Lock()
+        self._dead: int | None = None
 
     async def start(
         self,
@@ -242,7 +243,9 @@ class Mesh:
         if sent.cancelled():
             return
         if error := sent.exception():
-            self.fail(f"died: {self._describe(rank)} {self._ranks[rank][0].explain(error)}")
+            explanation = self._ranks[rank][0].explain(error)
+            # A runtime may fail the calls of all ranks when one dies. Its guard knows which.
+            self.fail(f"died: {self._describe(rank if self._dead is None else self._dead)} {explanation}")
         elif reason := broken_reason(sent.result()):
             self.fail(f"died: {self._describe(rank)} {reason}")
         elif call in self._calls:
@@ -288,6 +291,7 @@ class Mesh:
             self.fail(f"died: {self._describe(rank)} ended")
 
         if self.alive:
+            self._dead = rank
             self._mark_lost()
             in_background(learn_why())
 

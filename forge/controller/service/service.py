@@ -63,7 +63,7 @@ class Service:
             name=self.name,
             class_name=actor_class.__name__,
             attributes=frozenset(dir(actor_class)),
-            endpoints={name: replace(each, holds=None, cost=None) for name, each in endpoints.items()},
+            endpoints={name: _without_functions(each) for name, each in endpoints.items()},
             generators=frozenset(n for n in endpoints if inspect.isasyncgenfunction(getattr(actor_class, n))),
             world_size=options.world_size,
             tp_size=tp_size,
@@ -290,6 +290,12 @@ class Service:
         finally:
             running.discard(self)
             self.stopped.set()
+
+
+def _without_functions(endpoint: Endpoint) -> Endpoint:
+    """Drop what only the driver calls, such as `cost`, whose module may import torch."""
+    functions: dict[str, Any] = {name: None for name, value in vars(endpoint).items() if callable(value)}
+    return replace(endpoint, **functions)
 
 
 def _retries(call: Call, session: Session | None) -> int:
