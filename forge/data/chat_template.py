@@ -46,6 +46,11 @@ class ChatTemplate:
         return f'"{role}"' in self._source or f"'{role}'" in self._source
 
     @functools.cached_property
+    def writes_system(self) -> bool:
+        """Whether it shows the model a system message."""
+        return PLACEHOLDER in self._try([{"role": "system", "content": PLACEHOLDER}, _QUESTION])
+
+    @functools.cached_property
     def writes_tools(self) -> bool:
         """Whether it shows the model the schemas of tools."""
         return self.reads("tools") and "probe_tool" in self._try([_QUESTION], [_TOOL])

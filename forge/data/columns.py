@@ -1,15 +1,21 @@
-"""Find a record's columns, however their names are spelled."""
+"""A dataset's records: their limits, and how to find their columns however the names are spelled."""
 
 import functools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from forge.errors import DataError
 from forge.util.text import shorten
 
 Record = dict[str, Any]
+Records = Iterator[tuple[int, Record]]
+"""Each record with the line, or the row, that it came from."""
+
+MAX_ROW_BYTES = 2**24
+MAX_DEPTH = 100
+TOO_DEEP = f"lists and objects are nested beyond the limit of {MAX_DEPTH} levels."
 
 # In order of preference. A dot reaches into a nested record, as verl's layout needs.
 PROMPT_FIELDS = (
@@ -71,9 +77,12 @@ def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def header_score(names: Iterable[str], prompt_field: str | None, answer_field: str | None) -> int:
-    """How much a table's row looks like its header."""
-    found = set(map(normalize, names))
-    prompts, answers = [prompt_field] if prompt_field else PROMPT_FIELDS, [answer_field or "", *ANSWER_FIELDS]
-    has_prompt, has_answer = (not found.isdisjoint(map(normalize, group)) for group in (prompts, answers))
-    return 1 + has_answer if has_prompt else 0
+def check_depth(value: Any) -> None:
+    """Refuse nesting that would overflow Python's stack in whatever handles the row later."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not nested:
+            return
+        level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
+    raise DataError(TOO_DEEP)

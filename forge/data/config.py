@@ -24,7 +24,7 @@ class DatasetConfig(Settings):
     split: str | None = None
     """A Hub dataset's split. The default is `train`, or the only one."""
     sheet: str | None = None
-    """A workbook's sheet, by name. It is needed when several visible sheets hold cells."""
+    """A workbook's sheet, by name. It is needed when several visible sheets hold prompts."""
     encoding: str | None = None
     """A text file's encoding, when detection gets it wrong."""
     system_prompt: str | None = None
@@ -43,6 +43,7 @@ class DatasetConfig(Settings):
     @classmethod
     def _known_encoding(cls, encoding: str | None) -> str | None:
         try:
+            "".encode(encoding or "utf-8")  # refuses codecs that aren't for text, such as hex
             return encoding and codecs.lookup(encoding).name
         except LookupError:
             raise ValueError(f"'{encoding}' is not an encoding. Try utf-8, utf-16 or cp1252.") from None

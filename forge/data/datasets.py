@@ -11,6 +11,7 @@ from typing import Any, overload
 import xxhash
 
 from forge.data import readers
+from forge.data.columns import MAX_ROW_BYTES, Record, check_depth
 from forge.data.config import DatasetConfig
 from forge.data.layouts import Fields, Layout
 from forge.errors import DataError
@@ -86,6 +87,7 @@ class _Store:
         self._data, self._offsets, self._lines = bytearray(), array("Q", [0]), array("Q")
         for line, record in readers.read_records(config):
             try:
+                check_depth(record)
                 if not self._lines:
                     self.fields = Fields(record, config, layout, readers.is_arrow(config))
                 if not record.keys() <= self.columns.keys():
@@ -100,7 +102,7 @@ class _Store:
         record = pickle.loads(self._data[self._offsets[index] : self._offsets[index + 1]])
         return self.fields.read(record, index, f"{self.name}:{self._lines[index]}")
 
-    def _add_columns(self, record: readers.Record) -> None:
+    def _add_columns(self, record: Record) -> None:
         # The first row decides the fields, so an answer that turns up later would be ignored.
         if not self.fields.answer and (answer := self.fields.find_answer(record)):
             raise DataError(
@@ -110,16 +112,16 @@ class _Store:
         self.fields.add_columns(record)
         self.columns |= dict.fromkeys(record)
 
-    def _add(self, line: int, record: readers.Record) -> None:
-        self.fields.read(record, len(self._lines), self.name)
-        prompt, target = self.fields.identity(record)
+    def _add(self, line: int, record: Record) -> None:
         packed = pickle.dumps(record)
-        if len(packed) > readers.MAX_ROW_BYTES:
-            raise DataError(f"the row is over the limit of {readers.MAX_ROW_BYTES >> 20} MiB.")
+        if len(packed) > MAX_ROW_BYTES:
+            raise DataError(f"the row is over the limit of {MAX_ROW_BYTES >> 20} MiB.")
         if len(self._data) > readers.MAX_DATASET_BYTES:
             raise DataError(
                 f"the rows so far pass the limit of {readers.MAX_DATASET_BYTES >> 30} GiB. Use fewer."
             )
+        self.fields.read(record, len(self._lines), self.name)
+        prompt, target = self.fields.identity(record)
         self._data += packed
         self._offsets.append(len(self._data))
         self._lines.append(line)

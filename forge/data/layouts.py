@@ -55,6 +55,10 @@ class Fields:
         """What the user should be told of how the rows were read."""
         self._config, self._from_arrow = config, from_arrow
         self.template = PromptTemplate(config.prompt_template, record) if config.prompt_template else None
+        if re.search(r"\\n(?![a-z])", config.prompt_template or ""):
+            self.notes[
+                "prompt_template holds a backslash and an n. For a new line, put the text in double quotes."
+            ] = None
         self.chosen, self.rejected = find_column(record, CHOSEN_FIELDS), find_column(record, REJECTED_FIELDS)
         if layout == "pair" and not (self.chosen and self.rejected):
             raise DataError(f"a pair needs the columns 'chosen' and 'rejected'. {list_columns(record)}")

@@ -5,6 +5,7 @@ import json
 import re
 from typing import Any
 
+from forge.data.columns import TOO_DEEP, check_depth
 from forge.errors import DataError
 from forge.types import Message
 from forge.util.text import shorten
@@ -34,9 +35,13 @@ def parse_cell(value: Any, column: str) -> Any:
         return value
     for parse in (json.loads, ast.literal_eval):
         try:
-            return parse(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            parsed = parse(value.strip())
+        except RecursionError:
+            raise DataError(TOO_DEEP) from None
+        except (ValueError, SyntaxError, TypeError, MemoryError):
             continue
+        check_depth(parsed)
+        return parsed
     raise DataError(f"'{column}' looks like a list or an object, but is not valid JSON: {shorten(value)}")
 
 

@@ -174,7 +174,10 @@ class Renderer:
         system = turns.pop(0) if has_system else {"role": "system", "content": self.system_prompt}
         if self.tools and not self._tools_for_template:
             instructions = _TOOL_INSTRUCTIONS.format(schemas="\n".join(map(json.dumps, self.tools)))
-            system = system | {"content": "\n\n".join(filter(None, [system["content"], instructions]))}
+            if template and not system["content"] and not template.writes_system:
+                turns[0] = turns[0] | {"content": f"{instructions}\n\n{turns[0]['content']}"}
+            else:
+                system = system | {"content": "\n\n".join(filter(None, [system["content"], instructions]))}
         if any(turn["role"] == "tool" or turn.get("tool_calls") for turn in turns):
             is_native = template and (
                 template.writes_tools or (template.writes_tool_calls and not self.tools)
@@ -219,9 +222,10 @@ class Renderer:
                 raise DataError(
                     "The model's chat template leaves out replies, so it can't be trained on them."
                 )
-            text = whole[len(common_prefix(header, whole)) :]
+            start = context if whole.startswith(context) else common_prefix(header, whole)
+            text = whole[len(start) :]
             if opens_reasoning:
-                text = f"{reasoning}\n</think>\n\n{text}"
+                text = f"{reasoning}\n</think>\n\n{text.rpartition('</think>')[2].lstrip()}"
         return template.close_turn(text, calls_tool=bool(turn.get("tool_calls")))
 
     def _markup_problems(self, messages: list[Message]) -> list[str]:

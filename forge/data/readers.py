@@ -1,106 +1,158 @@
 """Turn a file or a Hub dataset into records, each with the line (or row) that it came from."""
 
+import functools
+import gzip
 import json
 import re
-from collections.abc import Iterator
+import zlib
 from pathlib import Path
 from typing import Any
 
-from forge.data.columns import header_score
+from forge.data.columns import (
+    ANSWER_FIELDS,
+    CHOSEN_FIELDS,
+    PROMPT_FIELDS,
+    REJECTED_FIELDS,
+    TOO_DEEP,
+    Record,
+    Records,
+    normalize,
+)
 from forge.data.config import DatasetConfig
-from forge.data.tables import read_table
+from forge.data.prompt_template import placeholders
+from forge.data.tables import read_csv
 from forge.errors import DataError
 from forge.util.extras import import_extra
+from forge.util.logging import get_logger
 from forge.util.schema import suggest
-from forge.util.text import detect_encoding, shorten, unfenced
+from forge.util.text import decode, shorten
 
-Record = dict[str, Any]
-Records = Iterator[tuple[int, Record]]
+logger = get_logger(__name__)
 
 MAX_DATASET_BYTES = 2**31
-MAX_ROW_BYTES = 2**24
 
-_JSON, _TABLE, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab", ".txt"), (".parquet",)
-_BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff]*")
-_BINARY = {
-    b"PK\x03\x04": "an Excel workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
-    b"\x1f\x8b": "compressed. Unpack it with gunzip",
+_JSON, _PARQUET = (".jsonl", ".ndjson", ".json"), ".parquet"
+_SUFFIXES = (*_JSON, _PARQUET, ".csv", ".tsv", ".tab", ".txt", ".xlsx", ".gz")
+_GZIP, _ZIP = b"\x1f\x8b", b"PK\x03\x04"
+_UNREADABLE = {
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook. Save it as .xlsx, with no password",
+    b"PAR1\x15": "a Parquet file. Give it the suffix .parquet, and don't compress it",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with: git lfs pull",
 }
+_BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff]*")
+_LATEX_AS_ESCAPE = re.compile(r"\\(?<!\\\\)(boxed|begin|frac|times)\b")
 
 
 def read_records(config: DatasetConfig) -> Records:
-    """Pick the reader by the path, the suffix and the first characters."""
+    """Read a dataset with the reader that its path, its suffix and its first bytes call for."""
     path = Path(config.path).expanduser()
-    suffix = path.suffix.lower()
-    if path.is_dir():
-        return _read_with_datasets(str(path), config.config, config.split)
-    if not path.exists():
-        hub_id = re.fullmatch(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)", config.path)
-        if not hub_id or suffix in _JSON + _TABLE + _PARQUET or path.parent.is_dir():
-            raise DataError(
-                f"There is no file {path.absolute()}. Paths are relative to the working directory."
-            )
-        return _read_with_datasets(hub_id[1], config.config, config.split)
-    if config.config or config.split:
-        raise DataError(f"{path} is a single file, so it has no config or split. Remove those keys.")
+    if path.is_dir() or not path.exists():
+        _refuse_keys(config, "a folder or a Hub dataset", "sheet", "encoding")
+        return _read_with_datasets(
+            str(path) if path.is_dir() else _hub_id(config), config.config, config.split
+        )
+    _refuse_keys(config, "a single file", "config", "split")
     if path.stat().st_size > MAX_DATASET_BYTES:
         raise DataError(f"{path} is over the limit of {MAX_DATASET_BYTES >> 30} GiB. Use a part of it.")
-    if suffix in _PARQUET:
+    if path.suffix.lower() == _PARQUET:
+        _refuse_keys(config, "a Parquet file", "sheet", "encoding")
         return _read_parquet(path)
-    text = _read_text(path, config.encoding)
-    if suffix in _JSON or re.match(r'[\s\[]*\{\s*"', text):
+    data, header_score = _read_bytes(path), functools.partial(_header_score, config)
+    if data.startswith(_ZIP):
+        from forge.data.workbooks import read_workbook  # openpyxl takes long to import
+
+        _refuse_keys(config, "a workbook", "encoding")
+        return read_workbook(data, path, config.sheet, header_score)
+    _refuse_keys(config, "not a workbook", "sheet")
+    try:
+        text = decode(data, path, config.encoding).removesuffix("\x1a")  # DOS's end-of-file mark
+    except ValueError as error:
+        raise DataError(str(error)) from None
+    if path.name.lower().removesuffix(".gz").endswith(_JSON) or re.match(r'[\s\[]*\{\s*"', text):
         return _read_json(text, path)
-    return read_table(text, path, lambda row: header_score(row, config.prompt_field, config.answer_field))
+    return read_csv(text, path, header_score)
 
 
 def is_arrow(config: DatasetConfig) -> bool:
     """Whether the records come through Arrow, which pads their nested objects with nulls."""
     path = Path(config.path).expanduser()
-    return path.suffix.lower() in _PARQUET or not path.is_file()
+    return path.suffix.lower() == _PARQUET or not path.is_file()
 
 
-def _read_text(path: Path, encoding: str | None) -> str:
-    """The whole file, with `\\n` ending its lines."""
+def _hub_id(config: DatasetConfig) -> str:
+    path = Path(config.path).expanduser()
+    hub_id = re.fullmatch(r"(?:hf://datasets/)?(\w[\w.-]*/\w[\w.-]*)", config.path)
+    if not hub_id or path.suffix.lower() in _SUFFIXES or path.parent.is_dir():
+        raise DataError(f"There is no file {path.absolute()}. Paths are relative to the working directory.")
+    return hub_id[1]
+
+
+def _refuse_keys(config: DatasetConfig, kind: str, *keys: str) -> None:
+    if any(getattr(config, key) for key in keys):
+        raise DataError(f"{config.path} is {kind}, so it has no {' or '.join(keys)}. Remove that key.")
+
+
+def _header_score(config: DatasetConfig, names: list[str]) -> int:
+    """2 for a table's row that names the prompt's column and another that Forge knows, 1 for the prompt's."""
+    found = set(map(normalize, names))
+    named = [config.prompt_field] if config.prompt_field else placeholders(config.prompt_template or "")
+    prompts = found.intersection(map(normalize, named or PROMPT_FIELDS + CHOSEN_FIELDS))
+    answers = found.intersection(
+        map(normalize, [config.answer_field or "", *ANSWER_FIELDS, *REJECTED_FIELDS])
+    )
+    return 1 + bool(answers) if prompts else 0
+
+
+def _read_bytes(path: Path) -> bytes:
+    """A file's bytes, unpacked if it is gzipped."""
     data = path.read_bytes()
-    for magic, kind in _BINARY.items():
+    if data.startswith(_GZIP):
+        try:
+            with gzip.open(path) as file:
+                data = file.read(MAX_DATASET_BYTES + 1)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise DataError(f"{path} can't be unpacked: {error}. Was the file cut short?") from None
+        if len(data) > MAX_DATASET_BYTES:
+            raise DataError(f"{path} unpacks to over the limit of {MAX_DATASET_BYTES >> 30} GiB. Use a part.")
+    if data.startswith(b"ustar\0", 257) or data.startswith(b"ustar  \0", 257):
+        raise DataError(f"{path} is a tar archive. Unpack it, and name the file inside.")
+    for magic, kind in _UNREADABLE.items():
         if data.startswith(magic):
             raise DataError(f"{path} is {kind}.")
-    try:
-        text = data.decode(encoding or detect_encoding(data, path))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise DataError(
-            f"{path}:{line}: this is not valid {error.encoding}. Save the file as UTF-8, or set `encoding`."
-        ) from None
-    # The end-of-file mark of DOS tools still turns up.
-    text = text.replace("\r\n", "\n").replace("\r", "\n").removeprefix("\ufeff").removesuffix("\x1a")
-    return unfenced(text)
+    return data
 
 
 def _read_json(text: str, path: Path) -> Records:
-    """Objects one after another or in an array, on one line each or not."""
+    """Objects one after another or in a list. They are decoded one at a time, to know each one's line."""
     if re.match(r"\s*\[", text) and not text.rstrip().endswith("]"):
         raise DataError(f"{path} opens a [ that it never closes. Was the file cut short?")
-    decode = json.JSONDecoder(object_pairs_hook=_without_duplicates).raw_decode
+    if command := _LATEX_AS_ESCAPE.search(text):
+        line = text.count("\n", 0, command.start()) + 1
+        logger.warning(
+            f"{path}:{line}: in JSON, {command[0]} starts with a control character. Write \\{command[0]}."
+        )
+    decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates)
     line, start, end = 1, 0, 0
     while (gap := _BETWEEN_OBJECTS.match(text, end)) and gap.end() < len(text):
         line += text.count("\n", start, gap.end())
         start = gap.end()
         try:
-            record, end = decode(text, start)
+            record, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             found = shorten(text[start : start + 200].partition("\n")[0], 80)
             raise DataError(f"{path}:{line}: not valid JSON ({error}): {found}") from None
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise DataError(f"{path}:{line}: {TOO_DEEP}") from None
+        except ValueError as error:
             raise DataError(f"{path}:{line}: {error}.") from None
         if not isinstance(record, dict):
             raise DataError(
                 f'{path}:{line}: expected an object like {{"prompt": ...}}, not {shorten(record)}.'
             )
-        if isinstance(rows := record.get("data"), list) and not text[:start].strip() + text[end:].strip():
-            yield from ((line, row if isinstance(row, dict) else {"data": row}) for row in rows)
+        rows = record.get("data")
+        is_wrapper = isinstance(rows, list) and all(isinstance(row, dict) for row in rows)
+        if is_wrapper and not text[:start].strip() and not text[end:].strip():
+            yield from ((line, row) for row in record["data"])
         else:
             yield line, record
 
@@ -111,9 +163,10 @@ def _read_parquet(path: Path) -> Records:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
+            _without_duplicates([(name, None) for name in file.schema_arrow.names])
             batches = file.iter_batches(batch_size=1024)
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
-    except pyarrow.ArrowException as error:
+    except (pyarrow.ArrowException, ValueError) as error:
         raise DataError(f"{path} can't be read as Parquet: {error}") from None
 
 

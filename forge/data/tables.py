@@ -1,42 +1,68 @@
-"""Read CSV and TSV, as spreadsheets and scripts really write them."""
+"""Find a table's header and name its cells, and read CSV and TSV as spreadsheets and scripts write them."""
 
 import csv
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from forge.data.columns import MAX_ROW_BYTES, Records
 from forge.errors import DataError
+from forge.util.logging import get_logger
 from forge.util.text import shorten
+
+logger = get_logger(__name__)
 
 HeaderScore = Callable[[list[str]], int]
 
-_MAX_CELL_LENGTH = 2**24
-_HEADER_SEARCH_ROWS = 30
+HEADER_SEARCH_ROWS = 30
+_NO_DELIMITER = "\x1f"
 _EXCEL_TEXT = re.compile(r'="([^"]*)"')  # how exports stop Excel from dropping the zeros of 007
 
 
-def read_table(text: str, path: Path, header_score: HeaderScore) -> Iterator[tuple[int, dict[str, str]]]:
-    """The header is the early row that `header_score` likes best, under any usual separator."""
-    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_LENGTH))
+def read_csv(text: str, path: Path, header_score: HeaderScore) -> Records:
+    """The records under the early line that looks most like a header, with any usual separator."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     header_line, dialect = _find_header(text, header_score)
-    lines = _lines(text, skip=header_line - 1)
-    rows = _cells(csv.reader(lines, strict=True, **dialect), path, header_line)
-    _, header = next(rows, (0, []))
+    if dialect["delimiter"] == "\t" and not _parses(text, dialect):
+        logger.warning(f"{path} has quotes that don't pair up, so each of them is read as part of its cell.")
+        dialect["quoting"] = csv.QUOTE_NONE
+    reader = csv.reader(_lines(text, skip=header_line - 1), strict=True, **dialect)
+    advice = f"Put double quotes around a cell that holds {dialect['delimiter']!r}."
+    return name_cells(_rows(reader, path, header_line), path, advice)
+
+
+def header_rank(cells: list[str], header_score: HeaderScore) -> tuple[int, int]:
+    """How much a row looks like the header. A title above it has one cell, and no name that Forge knows."""
+    names = [name for cell in cells if (name := cell.strip())]
+    return header_score(names), min(len(names), 2)
+
+
+def name_cells(rows: Iterable[tuple[int, list[str]]], path: Path, advice: str) -> Records:
+    """Turn numbered rows, of which the first is the header, into records. `advice` is for a row too long."""
+    rows = ((line, list(map(_trim, cells))) for line, cells in rows if any(map(str.strip, cells)))
+    header_line, header = next(rows, (0, []))
     while header and not header[-1]:
         header.pop()
-    if repeated := [name for name in header if name and header.count(name) > 1]:
+    names = sorted(filter(None, header))
+    if repeated := [name for name, following in itertools.pairwise(names) if name == following]:
         raise DataError(f"{path}:{header_line}: two columns are called {shorten(repeated[0])}. Rename one.")
+    unnamed = [number for number, name in enumerate(header) if not name]
     for line, cells in rows:
         if any(cells[len(header) :]):
             raise DataError(
-                f"{path}:{line}: the row has {len(cells)} cells, but the header names {len(header)}. "
-                f"Put double quotes around a cell that holds {dialect['delimiter']!r}."
+                f"{path}:{line}: the row has {len(cells)} cells, but the header names {len(header)}. {advice}"
             )
+        cells += [""] * (len(header) - len(cells))
+        # pandas numbers the rows in a first column that has no name.
+        for number in [n for n in unnamed if cells[n] and not (n == 0 and cells[n].isdigit())]:
+            logger.warning(
+                f"{path}:{line}: column {number + 1} has no name in the header, so it is left out."
+            )
+            unnamed.remove(number)
         if cells[: len(header)] != header:  # files that were joined repeat it
-            named = itertools.zip_longest(header, cells, fillvalue="")
-            yield line, {name: cell for name, cell in named if name}
+            yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
 def _lines(text: str, skip: int = 0) -> Iterator[str]:
@@ -44,44 +70,42 @@ def _lines(text: str, skip: int = 0) -> Iterator[str]:
 
 
 def _find_header(text: str, header_score: HeaderScore) -> tuple[int, dict[str, Any]]:
-    """The header's line and the dialect. Spreadsheets often put a title or `sep=;` above it."""
+    """The header's line and the dialect. `csv.Sniffer` is misled by a title, and by the commas in prose."""
     candidates = []
-    for number, line in enumerate(itertools.islice(_lines(text), _HEADER_SEARCH_ROWS), 1):
+    for number, line in enumerate(itertools.islice(_lines(text), HEADER_SEARCH_ROWS), 1):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
-            names = [name for cell in cells if (name := cell.strip())]
-            rank = (header_score(names), min(len(names), 2), -number, len(cells))
-            candidates.append((rank, number, delimiter if len(cells) > 1 else "\x1f"))
+            rank = (header_rank(cells, header_score), -number, len(cells))
+            candidates.append((rank, number, delimiter if len(cells) > 1 else _NO_DELIMITER))
     _, number, delimiter = max(candidates, default=((), 1, ","))
-    dialect = {"delimiter": delimiter, "skipinitialspace": True}
-    if delimiter == "\t" and not _parses(text, dialect):  # scripts often write TSV with no quoting at all
-        dialect["quoting"] = csv.QUOTE_NONE
-    return number, dialect
+    return number, {"delimiter": delimiter, "skipinitialspace": True}
 
 
 def _parses(text: str, dialect: dict[str, Any]) -> bool:
+    """Whether a TSV is quoted properly. Scripts often write one with no quoting at all."""
     try:
         return all(row is not None for row in csv.reader(_lines(text), strict=True, **dialect))
-    except csv.Error:
-        return False
+    except csv.Error as error:
+        return "field limit" in str(error)
 
 
-def _cells(reader: Any, path: Path, first_line: int) -> Iterator[tuple[int, list[str]]]:
-    """The rows that aren't empty, each with the line that it starts on."""
+def _rows(reader: Any, path: Path, first_line: int) -> Iterator[tuple[int, list[str]]]:
+    """Each row's cells, with the line that it starts on."""
     line = first_line
     try:
         for row in reader:
-            if any(map(str.strip, row)):
-                yield line, [_unwrap(cell) for cell in row]
+            yield line, [text[1] if (text := _EXCEL_TEXT.fullmatch(cell)) else cell for cell in row]
             line = first_line + reader.line_num
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise DataError(
+                f"{path}:{line}: a cell is over the limit of {MAX_ROW_BYTES >> 20} MiB."
+            ) from None
         raise DataError(
             f"{path}:{line}: can't read this row ({error}). A cell that opens with \" must end with one, "
             'and a quote inside it is written "".'
         ) from None
 
 
-def _unwrap(cell: str) -> str:
-    if cell.startswith('="') and (text := _EXCEL_TEXT.fullmatch(cell)):
-        return text[1]
+def _trim(cell: str) -> str:
     return cell if "\n" in cell else cell.strip()  # in a cell of several lines, indentation may matter

@@ -1,21 +1,30 @@
 """Typed settings: each owner declares a `Settings` class, and `parse` turns users' input into it."""
 
+import dataclasses
 import difflib
 import os
 import sys
+import types
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from forge.errors import ConfigError
+from forge.util.text import shorten
 
 
 class Settings(BaseModel):
     """Refuses unknown keys. The docstring under each field becomes its entry in the config reference."""
 
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_booleans_for_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        _refuse_booleans(value, type_of_item(cls, info.field_name or ""))
+        return value
 
 
 S = TypeVar("S", bound=Settings)
@@ -38,7 +47,9 @@ def plain(value: Any) -> Any:
         try:
             return omegaconf.OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
         except omegaconf.errors.OmegaConfBaseException as error:
-            raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+            is_reference = isinstance(error, omegaconf.errors.InterpolationKeyError)
+            hint = ". If ${ is part of the text, write \\${." if is_reference else ""
+            raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}{hint}") from None
     if type(value) is dict:
         return {key: plain(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -60,6 +71,49 @@ def section_of(annotation: Any) -> type[Settings] | None:
     return next(filter(None, map(section_of, typing.get_args(annotation))), None)
 
 
+def type_of_item(annotation: Any, key: str | int) -> Any:
+    """The type of a section's field, or of a list's or a mapping's item; Any where it is unknown."""
+    for option in _alternatives(annotation):
+        origin, arguments = typing.get_origin(option), typing.get_args(option)
+        if origin in (list, tuple, set, Sequence) and isinstance(key, int):
+            return arguments[0]
+        if origin in (dict, Mapping):
+            return arguments[1]
+        if not origin and (section := section_of(option)) and key in section.model_fields:
+            return section.model_fields[str(key)].annotation
+        if isinstance(option, type) and dataclasses.is_dataclass(option):
+            return typing.get_type_hints(option).get(str(key), Any)
+    return Any
+
+
+def is_text(annotation: Any) -> bool:
+    """Whether a setting of this type can be nothing but text, or null."""
+    return set(_alternatives(annotation)) - {types.NoneType} == {str}
+
+
+def _alternatives(annotation: Any) -> list[Any]:
+    """The types that an annotation allows, without its unions, literals and constraints."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        return _alternatives(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return [option for argument in arguments for option in _alternatives(argument)]
+    return [type(argument) for argument in arguments] if origin is typing.Literal else [annotation]
+
+
+def _refuse_booleans(value: Any, annotation: Any, key: str = "") -> None:
+    """Raise where pydantic would take `true`, `yes` or `off` for the number 1 or 0."""
+    options = _alternatives(annotation)
+    if isinstance(value, bool) and bool not in options and (int in options or float in options):
+        raise ValueError(f"{key}should be a number, not {str(value).lower()} (nor yes, no, on or off).")
+    # A section checks its own fields.
+    if isinstance(value, dict | list | tuple) and annotation is not Any and not section_of(annotation):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_booleans(
+                item, type_of_item(annotation, name), f"{name} " if isinstance(name, str) else key
+            )
+
+
 def _explain(schema: type[Settings], problem: Mapping[str, Any], where: str) -> str:
     path = problem["loc"]
     key = ".".join(str(part) for part in (where, *path) if part != "")
@@ -72,7 +126,9 @@ def _explain(schema: type[Settings], problem: Mapping[str, Any], where: str) -> 
             return f"{key}: {problem['ctx']['error']}" if key else str(problem["ctx"]["error"])
         case "model_type":
             return f"{key or 'The config'} should be a mapping of keys to values, not {problem['input']!r}."
-    return f"{key}: {problem['msg']}, not {problem['input']!r}."
+        case "string_type" if problem["input"] is not None:
+            return f"{key}: {problem['msg']}, not {shorten(problem['input'])}. Put the text in single quotes."
+    return f"{key}: {problem['msg']}, not {shorten(problem['input'])}."
 
 
 def _keys_at(schema: type[Settings], path: Sequence[str | int]) -> Iterable[str]:

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import json
 import random
@@ -10,6 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from forge.data import readers
+from forge.data.columns import MAX_ROW_BYTES
 from forge.data.config import DatasetConfig
 from forge.data.datasets import load_rows
 from forge.errors import DataError
@@ -61,8 +63,8 @@ SAVED = {
     "text-cells.csv": table().replace("007", '="007"'),
     "quoted.tsv": table(delimiter="\t", quoting=csv.QUOTE_ALL),
     "totals.csv": table() + "Total,9.6\n",
-    "pasted.csv": f"```csv\n{table()}```\n",
-    "pasted.jsonl": f"```json\n{JSONL}```",
+    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "packed.csv.gz": gzip.compress(table(delimiter=";").encode("utf-16")),
     "clean.jsonl": JSONL,
     "windows.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-16"),
     "lines.json": JSONL,
@@ -166,8 +168,12 @@ def test_folders_are_read_through_datasets(tmp_path, monkeypatch):
         ("a.csv", "prompt,answer,answer\na,1,2\n", r"a.csv:1: two columns"),
         ("a.csv", "Prompt,PROMPT\na,b\n", r"could each be"),
         ("a.csv", "prompt,answer\n", r"has no rows"),
-        ("a.csv", "prompt\né€\n".encode() + b"\xff\n", r"a.csv:3: this is not valid utf-8"),
-        ("a.xlsx", b"PK\x03\x04", r"Save the sheet as CSV"),
+        ("a.csv", bytes(range(256)), r"not a text file"),
+        ("a.csv", f"```csv\n{table()}```\n", r"Markdown code fence"),
+        ("a.jsonl", f"```json\n{JSONL}```", r"Markdown code fence"),
+        ("a.xlsx", b"PK\x03\x04", r"can't be read as an Excel workbook"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", r"Save it as .xlsx"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-20], r"can't be unpacked"),
         ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}', r"a.jsonl:3: not valid JSON"),
         ("a.jsonl", '{"prompt": "a"}\n{"question": "b"}', r"a.jsonl:2: 'prompt' is empty or missing"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b", "answer": 1}', r"a.jsonl:2: .*'answer'"),
@@ -194,10 +200,14 @@ def test_bad_settings_are_named(load, tmp_path):
         load("a.jsonl", JSONL, answer_field="gold")
     with pytest.raises(DataError, match="no config or split"):
         load("a.jsonl", JSONL, split="test")
+    with pytest.raises(DataError, match="not a workbook, so it has no sheet"):
+        load("a.jsonl", JSONL, sheet="Sheet1")
 
 
 def test_the_encoding_can_be_named(load):
     assert pairs(load("a.csv", "prompt\nŁódź".encode("cp1250"), encoding="cp1250")) == [("Łódź", None)]
+    with pytest.raises(DataError, match=r"a.csv:3: this is not valid utf-8"):
+        load("a.csv", "prompt\né€\n".encode() + b"\xff\n", encoding="utf-8")
 
 
 def test_size_limits(load, tmp_path):
@@ -206,7 +216,40 @@ def test_size_limits(load, tmp_path):
     with pytest.raises(DataError, match="limit of 2 GiB"):
         load_rows(DatasetConfig(path=tmp_path / "huge.jsonl"))
     with pytest.raises(DataError, match=r"a.jsonl:1: .*limit of 16 MiB"):
-        load("a.jsonl", [{"prompt": "x" * readers.MAX_ROW_BYTES}])
+        load("a.jsonl", [{"prompt": "x" * MAX_ROW_BYTES}])
+    for name, delimiter in [("a.csv", ","), ("a.tsv", "\t")]:
+        with pytest.raises(DataError, match=r":2: a cell is over the limit of 16 MiB"):
+            load(name, table([("prompt", "answer"), ("x" * 20_000_000, 1)], delimiter=delimiter))
+
+
+def test_a_packed_file_is_limited_by_its_unpacked_size(load, monkeypatch):
+    monkeypatch.setattr(readers, "MAX_DATASET_BYTES", 10_000)
+    with pytest.raises(DataError, match="unpacks to over the limit"):
+        load("a.jsonl.gz", gzip.compress(JSONL.encode() * 100))
+
+
+@pytest.mark.parametrize("depth", [101, 900, 50_000])
+def test_deep_nesting_names_the_limit(load, depth):
+    nested = "[" * depth + "]" * depth
+    with pytest.raises(DataError, match=r"a.jsonl:1: .*limit of 100 levels"):
+        load("a.jsonl", f'{{"prompt": "a", "extra": {nested}}}')
+    with pytest.raises(DataError, match=r"a.jsonl:1: .*limit of 100 levels"):
+        load("a.jsonl", [{"prompt": f'[{{"role": "user", "content": "a", "extra": {nested}}}]'}])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("a.csv", "prompt,,answer\na,,1\nb,hint,2\n", "a.csv:3: column 2 has no name"),
+        ("a.tsv", 'prompt\tanswer\n"a" b\tc', "quotes that don't pair up"),
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": "in \\boxed{}"}', r"a.jsonl:2: in JSON, \boxed"),
+        ("a.jsonl", r'{"prompt": "in \\boxed{}"}', None),
+        ("a.csv", SAVED["pandas.csv"], None),
+    ],
+)
+def test_doubtful_readings_are_reported(load, caplog, name, content, warning):
+    load(name, content)
+    assert warning in caplog.text if warning else not caplog.text
 
 
 def test_the_fingerprint_follows_content_and_order(load):

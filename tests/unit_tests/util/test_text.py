@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from forge.util.text import detect_encoding, printable
+from forge.util.text import decode, printable
 
 
 def test_printable_spells_out_what_a_terminal_would_act_on():
@@ -24,5 +24,12 @@ def test_printable_spells_out_what_a_terminal_would_act_on():
 )
 def test_encodings_are_detected_and_guesses_are_reported(text, encoding, caplog):
     data = text.encode(encoding)
-    assert data.decode(detect_encoding(data, Path("rows.csv"))) == text
+    assert decode(data, Path("rows.csv")) == text
     assert ("rows.csv is not UTF-8" in caplog.text) == (not encoding.startswith("utf"))
+
+
+@pytest.mark.parametrize(
+    "text", ['<meta charset="iso-8859-1"> é', "a,b\n" * 100_000 + "é", "1+AGk-2 ~{a~}", ""], ids=len
+)
+def test_utf8_is_never_taken_for_anything_else(text, caplog):
+    assert decode(text.encode(), Path("rows.csv")) == text and not caplog.text
