@@ -3,14 +3,16 @@
 import gc
 import hashlib
 import importlib
-import importlib.util
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from urllib.parse import quote, unquote
 
 from pydantic.json_schema import SkipJsonSchema
 
@@ -19,6 +21,8 @@ from forge.util.schema import suggest
 
 Importable = str | SkipJsonSchema[Callable[..., Any]]
 """A setting that names the user's code. From Python it may be the function or class itself."""
+
+_FILES = "_forge_files"  # the package of all files loaded by path, laid out like the file system
 
 
 def import_object(spec: Importable) -> Any:
@@ -77,21 +81,63 @@ def _import_file(path: Path) -> ModuleType:
     path = path.expanduser().resolve()
     if not path.is_file():
         raise ConfigError(f"There is no file {path}. Paths are relative to the working directory.")
+    _search_last(str(path.parent))  # which also tells _FileFinder the folders above it
     # Named by content too, so that a notebook sees an edited file afresh.
-    name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        _search_last(str(path.parent))
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()[:8]
+    place = path.parent if path.name == "__init__.py" else path
+    parts = [quote(part).replace(".", "%2E") for part in place.parts[1:]]
+    return importlib.import_module(f"{_FILES}.{'.'.join(parts)}@{digest}")
 
 
 def _search_last(folder: str) -> None:
     if folder not in sys.path:
         sys.path.append(folder)
+
+
+class _FileFinder:
+    """Finds a file by its module's name, which spells its path.
+
+    So its relative imports work, and a process that it spawns can import it by that name.
+    """
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if not name.startswith(f"{_FILES}."):
+            return None
+        spelled, _, digest = name.partition("@")
+        if "." in digest:  # a module inside the file's package, which Python finds as usual
+            return None
+        place = Path("/", *map(unquote, spelled.split(".")[1:]))
+        if digest:
+            file = str(place / "__init__.py" if place.is_dir() else place)
+            return spec_from_file_location(name, file)
+        if any(Path(folder).is_relative_to(place) for folder in sys.path):
+            folder = [str(place)]
+            loader = _FolderLoader(name, str(place / "__init__.py"))
+            return spec_from_file_location(
+                name, loader.path, loader=loader, submodule_search_locations=folder
+            )
+        return None
+
+
+class _FolderLoader(SourceFileLoader):
+    """Loads a folder above the file. Its `__init__.py` runs only once a name is imported from it.
+
+    That file often imports a whole framework, which the one that was named doesn't need.
+    """
+
+    def exec_module(self, package: ModuleType) -> None:
+        def missing(name: str) -> Any:
+            is_module = PathFinder.find_spec(name, package.__path__) is not None
+            if is_module or name.startswith("__") or not os.path.isfile(self.path):
+                raise AttributeError(name)
+            del vars(package)["__getattr__"]
+            SourceFileLoader.exec_module(self, package)
+            return getattr(package, name)
+
+        vars(package)["__getattr__"] = missing
+
+
+if _FILES not in sys.modules:
+    sys.modules[_FILES] = ModuleType(_FILES)
+    sys.modules[_FILES].__path__ = []
+    sys.meta_path.insert(0, _FileFinder())

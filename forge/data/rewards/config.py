@@ -24,9 +24,11 @@ class RewardConfig(Settings):
     name: str | None = Field(None, min_length=1)
     """It is logged as `reward/<name>`. The default is the function's name."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for the function, or for the constructor of a class."""
+    """Keyword arguments for the function, or for the class or factory that makes it."""
     timeout: float = Field(30.0, gt=0)
     """Seconds that one call may take."""
+    chat: bool | None = None
+    """Whether a TRL reward gets chat messages or text. By default, what the dataset has or its code needs."""
 
     @property
     def label(self) -> str:

@@ -1,58 +1,55 @@
-"""What one reward made of one response."""
+"""Turn whatever a reward returned or raised into a number or an error."""
 
 import math
 import sysconfig
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forge.util.text import shorten
+from forge.util.text import printable, shorten
 
 RETURNED_NONE = "returned None"
-TIMED_OUT = "timed out"
+READS_MESSAGES = "reads chat messages"  # what a probe finds of a TRL reward that was written for them
 
 _LIBRARIES = (f"{Path(__file__).parents[2]}/", *map(sysconfig.get_path, ("stdlib", "purelib")))
 
 
 class Outcome(NamedTuple):
-    """A score with any extra metrics, or else an error."""
+    """What one reward made of one sample: a score with any extra metrics, or else an error."""
 
     score: float = 0.0
-    extras: dict[str, float] = {}
+    extras: dict[str, float | None] = {}
+    """None stands for a value that isn't a finite number."""
     error: str | None = None
-    raised: bool = False
-    lost: bool = False
-    """Its process hung or died."""
 
     @classmethod
     def of(cls, value: Any) -> "Outcome":
-        """From whatever the reward returned or raised."""
-        if isinstance(value, BaseException):
-            return cls(error=describe(value), raised=True)
+        """Read the value that a reward returned."""
         if value is None:
             return cls(error=RETURNED_NONE)
-        parts = dict(value) if isinstance(value, dict) else {"score": value}
-        score = _finite(parts.pop("score" if "score" in parts else "reward", None))
+        extras = dict(value) if isinstance(value, Mapping) else {"score": value}
+        score = finite(extras.pop("score" if "score" in extras else "reward", None))
         if score is None:
+            hint = ". If it makes a reward, give all its parameters under `args`" if callable(value) else ""
             expected = "a finite number or a dict with one as its 'score'"
-            return cls(error=f"returned {shorten(value)}, not {expected}")
-        extras = {str(key): _finite(extra) for key, extra in parts.items()}
-        return cls(score, {key: extra for key, extra in extras.items() if extra is not None})
+            return cls(error=f"returned {shorten(value)}, not {expected}{hint}")
+        return cls(score, {str(key): finite(extra) for key, extra in extras.items()})
 
 
-def describe(error: BaseException) -> str:
-    """An exception, with the last line of the user's own code that it passed."""
-    if isinstance(error, TimeoutError) and not str(error):
-        return TIMED_OUT
-    stack = traceback.extract_tb(error.__traceback__)
-    frames = [frame for frame in stack if not frame.filename.startswith(_LIBRARIES)]
-    where = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {str(error)[:500]}{where}"
-
-
-def _finite(value: Any) -> float | None:
+def finite(value: Any) -> float | None:
+    """The value as a finite number, or None. An array or tensor of one element counts; text doesn't."""
     try:
+        value = value.item() if hasattr(value, "item") else value
         number = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         return None
     return number if math.isfinite(number) else None
+
+
+def describe(error: BaseException) -> str:
+    """Name an exception, with the last line of the user's own code that it passed."""
+    stack = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in stack if not frame.filename.startswith(_LIBRARIES)]
+    where = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    return printable(f"{type(error).__name__}: {str(error)[:500]}".removesuffix(": ") + where)
