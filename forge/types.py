@@ -155,11 +155,12 @@ class Episode:
     """Everything after the prompt: the model's tokens and, over several turns, the observations."""
     logprobs: list[float] | None
     """The sampler's, per token. With None, the ratio is taken against the trainer's own."""
-    advantage: float
+    advantage: float | list[float]
+    """One number, or one for each of `token_ids`."""
     loss_mask: list[bool] | None = None
     """Which of `token_ids` the model chose; None means all."""
     ref_logprobs: list[float] | None = None
-    """The reference model's, per token, for the KL term."""
+    """The reference model's, per token, for the KL term and the `dpo` loss."""
     temperature: float = 1.0
     """The sampler's. The trainer applies it too, so that both mean the same distribution."""
     max_tokens: int | None = None

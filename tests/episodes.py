@@ -23,3 +23,22 @@ def random_episodes(seed, groups=3, temperature=1.0):
             episodes.append(Episode(prompt, ids, sampler, advantage, mask, temperature=temperature))
     rng.shuffle(episodes)
     return episodes
+
+
+def weighted_episodes(seed):
+    """Episodes of mixed temperatures, every other one with an advantage for each token."""
+    rng, episodes = random.Random(seed), random_episodes(seed, groups=2)
+    for index, episode in enumerate(episodes):
+        episode.temperature = rng.choice([0.6, 1.0, 1.3])
+        if index % 2:
+            episode.advantage = [rng.choice([0.0, rng.gauss(0, 1)]) for _ in episode.token_ids]
+    return episodes
+
+
+def random_pairs(seed):
+    """Preference pairs, with each one's episodes far apart in the batch and in any order."""
+    rng, episodes = random.Random(seed), sorted(random_episodes(seed), key=lambda e: e.prompt_ids)[:10]
+    for index, episode in enumerate(episodes):
+        episode.pair, episode.advantage = index // 2, rng.random()
+        episode.logprobs, episode.ref_logprobs = None, episode.logprobs
+    return episodes[::2] + episodes[1::2]

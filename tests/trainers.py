@@ -1,9 +1,13 @@
 """A trainer whose tensors a test can see, whole, on any number of ranks."""
 
+from unittest import mock
+
 import torch
+from transformers import AutoModelForCausalLM
 
 from forge.actors.trainer import RLTrainer
 from forge.controller import endpoint
+from tests.tiny import save_tiny_model
 
 
 class OpenTrainer(RLTrainer):
@@ -13,13 +17,39 @@ class OpenTrainer(RLTrainer):
 
     @endpoint
     def gradients(self):
-        """Of the last step."""
-        return {name: whole(p.grad) for name, p in self.engine.model_parts[0].named_parameters()}
+        """The trained parameters' gradients in the last step."""
+        return {name: whole(p.grad) for name, p in self.engine.trained.items() if p.grad is not None}
 
     @endpoint
     def set_weights(self, weights):
         for name, tensor in self.engine.model_parts[0].state_dict().items():
             tensor.copy_(weights[name])
+
+    @endpoint
+    async def pushed_dtypes(self, version):
+        publish, manifests = self._publisher.publish, []
+
+        async def recorded(*args):
+            manifests.append(await publish(*args))
+
+        with mock.patch.object(self._publisher, "publish", recorded):
+            await self.push_weights(version)
+        return {name: spec.dtype for name, spec in manifests[0].tensors.items()}
+
+
+def save_mixture(folder, family, dtype):
+    """A mixture of experts whose router biases, all near 8.01, bf16 can't tell apart."""
+    experts = {
+        "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2},
+        "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2},
+    }
+    save_tiny_model(folder, family, moe_intermediate_size=32, **experts[family])
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("e_score_correction_bias"):
+            tensor.copy_(torch.tensor([8.01, 7.99, 8.03, 8.0]))
+    model.save_pretrained(folder)
+    return str(folder)
 
 
 def whole(tensor):

@@ -1,4 +1,4 @@
-"""The actor that holds the frozen model of the KL term."""
+"""The actor that holds a frozen model: the reference of the KL term and of DPO, or a teacher."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,9 +8,8 @@ from typing import Any
 from forge.actors._model_actor import ModelActor
 from forge.controller import endpoint
 from forge.controller.options import Options
-from forge.training.batching import length
 from forge.training.config import ModelConfig
-from forge.training.forward import ForwardEngine
+from forge.training.forward import ForwardEngine, token_count
 from forge.types import Episode
 from forge.util.hub import resolve_model
 from forge.util.schema import parse
@@ -26,9 +25,9 @@ class ReferenceModel(ModelActor):
         config.check_ranks(self.world_size)
         self.engine = ForwardEngine(config, config.model, self.world_size, self._join_ranks())
 
-    @endpoint(idempotent=True, dispatch="batch", cost=length)
+    @endpoint(idempotent=True, dispatch="batch", cost=token_count)
     def logprobs(self, batch: list[Episode]) -> list[list[float]]:
-        """Each episode's `ref_logprobs`."""
+        """Return each token's log-probability at its episode's temperature, and 0 where it is masked."""
         logprobs = self.engine.logprobs(batch)
         self._release_gpu_cache()
         return logprobs

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ from forge.actors._model_actor import ModelActor
 from forge.actors._store import weight_store
 from forge.controller import endpoint
 from forge.controller.options import Options
-from forge.training.batching import cost
+from forge.rl.losses import StepTotals
 from forge.training.checkpointer import Checkpointer
 from forge.training.config import TrainerConfig
-from forge.training.engine import TrainingEngine
+from forge.training.engine import Loss, TrainingEngine
 from forge.training.export import export_model
+from forge.training.forward import token_count
 from forge.types import Episode
 from forge.util.hub import resolve_model
 from forge.util.schema import parse
@@ -23,8 +25,26 @@ from forge.weights.publisher import Publisher
 __all__ = ["RLTrainer"]
 
 
+# These two run in the caller, on episodes that no rank has checked yet.
+
+
+def _training_cost(episode: Episode) -> int:
+    """The work that an episode brings its rank. With no advantage and no KL term it is usually skipped."""
+    is_idle = isinstance(episode, Episode) and episode.ref_logprobs is None
+    return (
+        0
+        if is_idle and isinstance(episode.advantage, Real) and not episode.advantage
+        else token_count(episode)
+    )
+
+
+def _pair(episode: Episode) -> int | None:
+    pair = getattr(episode, "pair", None)
+    return int(pair) if isinstance(pair, Integral) else None
+
+
 class RLTrainer(ModelActor):
-    """Takes the keys of a run's `trainer` section. Only `model` is required."""
+    """Trains a model. It takes the keys of a run's `trainer` section, of which only `model` is required."""
 
     def __init__(self, model: str, **settings: Any) -> None:
         self._config = config = parse(TrainerConfig, {"model": model, **settings})
@@ -36,20 +56,49 @@ class RLTrainer(ModelActor):
         if start.initial_load_path and not start.initial_load_in_hf:
             self._checkpointer.load(Path(start.initial_load_path), weights_only=True)
 
-    @endpoint(dispatch="batch", cost=cost)
-    def train_step(self, batch: list[Episode]) -> dict[str, Any]:
-        """One optimizer step. Every rank returns the metrics of the whole batch."""
-        metrics = self.engine.train_step(batch)
+    @endpoint(dispatch="batch", cost=_training_cost, together=_pair, collective=True)
+    def forward_backward(
+        self, batch: list[Episode], loss: Loss | None = None, totals: StepTotals | None = None
+    ) -> dict[str, Any]:
+        """Add a batch's gradient. `loss` replaces the configured one; `totals` join calls into one batch."""
+        metrics = self.engine.forward_backward(batch, loss, totals)
         self._release_gpu_cache()
-        if self._config.checkpoint.enable and self.engine.step % self._config.checkpoint.interval == 0:
-            self._checkpointer.save({})
         return metrics
+
+    @endpoint
+    def optim_step(self, lr: float | None = None) -> dict[str, Any]:
+        """Clip the gradient, update the weights and clear the gradient. `lr` overrides the schedule."""
+        metrics = self.engine.optim_step(lr)
+        self._after_step()
+        return metrics
+
+    @endpoint(dispatch="batch", cost=_training_cost, together=_pair, collective=True)
+    def train_step(self, batch: list[Episode]) -> dict[str, Any]:
+        """Do `forward_backward` and `optim_step`. Every rank returns the metrics of the whole batch."""
+        metrics = self.engine.train_step(batch)
+        self._after_step()
+        return metrics
+
+    @endpoint(dispatch="batch", cost=_training_cost, together=_pair, collective=True)
+    def evaluate(self, batch: list[Episode]) -> dict[str, Any]:
+        """Return the loss and its metrics as `forward_backward` would, and change nothing."""
+        metrics = self.engine.evaluate(batch)
+        self._release_gpu_cache()
+        return metrics
+
+    @endpoint(dispatch="batch", cost=token_count)
+    def logprobs(self, batch: list[Episode]) -> list[list[float]]:
+        """Return each token's log-probability at its episode's temperature, and 0 where it is masked."""
+        logprobs = self.engine.logprobs(batch)
+        self._release_gpu_cache()
+        return logprobs
 
     @endpoint
     async def push_weights(self, policy_version: int) -> None:
         """Publish a snapshot of the weights, in the compute dtype, under a version that isn't in use."""
         tensors, metadata = self.engine.published()
-        await self._publisher.publish(policy_version, tensors, self.engine.dtype, metadata)
+        dtype, uncast = self.engine.dtype, self.engine.fp32_weights
+        await self._publisher.publish(policy_version, tensors, dtype, metadata, uncast)
 
     @endpoint
     def save_checkpoint(self, state: dict[str, Any] | None = None, wait: bool = True) -> None:
@@ -60,13 +109,14 @@ class RLTrainer(ModelActor):
 
     @endpoint
     def wait_for_checkpoint(self) -> None:
-        """Until the last save is safe on disk. Raises if it failed."""
+        """Wait until the last save is safe on disk. Raises if it failed."""
         self._checkpointer.wait()
 
     @endpoint
     def load_checkpoint(self, path: str) -> None:
         """Restore the weights, the optimizer, the step and the random state."""
         self._checkpointer.load(Path(path))
+        self.engine.clear_gradient()
 
     @endpoint
     def export_model(self, folder: str) -> None:
@@ -81,6 +131,11 @@ class RLTrainer(ModelActor):
             await asyncio.to_thread(resolve_model, config.initial_model)
         async with weight_store(options, publishes=True) as environment:
             yield environment | cls._environment(options)
+
+    def _after_step(self) -> None:
+        self._release_gpu_cache()
+        if self._config.checkpoint.enable and self.engine.step % self._config.checkpoint.interval == 0:
+            self._checkpointer.save({})
 
     def report(self) -> dict[str, Any]:
         return {"step": self.engine.step}

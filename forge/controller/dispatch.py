@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from forge.controller.endpoints import Endpoint
@@ -19,18 +19,18 @@ def scatter(
         return dict.fromkeys(range(ranks), dumps((args, kwargs)))
     if not args and endpoint.first_parameter not in kwargs:
         raise ConfigError(f"{endpoint.name} needs its first argument, to spread it over the ranks.")
-    first, *rest = args or (kwargs.pop(endpoint.first_parameter),)
+    first, *others = args or (kwargs.pop(endpoint.first_parameter),)
     if endpoint.dispatch == "per_rank":
         if len(first) != ranks:
             raise ConfigError(f"{endpoint.name} takes one item for each of {ranks} ranks, not {len(first)}.")
-        return {rank: dumps(((item, *rest), kwargs)) for rank, item in enumerate(first)}
-    shards = [dumps(((shard, *rest), kwargs)) for shard in _split(first, ranks // tp_size, endpoint.cost)]
+        return {rank: dumps(((item, *others), kwargs)) for rank, item in enumerate(first)}
+    shards = [dumps(((shard, *others), kwargs)) for shard in _split(first, ranks // tp_size, endpoint)]
     return {rank: shards[rank // tp_size] for rank in range(ranks)}
 
 
 def gather(endpoint: Endpoint, values: dict[int, Any], tp_size: int) -> Any:
     """One result from all ranks' values."""
-    if endpoint.dispatch == "all":
+    if endpoint.dispatch == "all" or endpoint.collective:
         return values[0]
     if endpoint.dispatch == "per_rank":
         return list(values.values())
@@ -38,18 +38,34 @@ def gather(endpoint: Endpoint, values: dict[int, Any], tp_size: int) -> Any:
     return parts[0] if len(parts) == 1 else _join(parts)
 
 
-def _split(batch: Any, shards: int, cost: Callable[[Any], float] | None) -> list[Any]:
-    """Contiguous runs of about equal cost."""
+def _split(batch: Any, shards: int, endpoint: Endpoint) -> list[Any]:
+    """Cut a batch into contiguous runs of about equal cost."""
     size = _length(batch)
     if shards == 1:
         return [batch]
-    costs = [cost(_take(batch, index)) for index in range(size)] if cost else []
+    costs = [endpoint.cost(_take(batch, index)) for index in range(size)] if endpoint.cost else []
     if not any(costs):
         costs = [1] * size
+    if endpoint.together and isinstance(batch, list | tuple):
+        units = _units([endpoint.together(item) for item in batch])
+        runs = _equal_runs([sum(costs[index] for index in unit) for unit in units], shards)
+        return [[batch[index] for unit in units[run] for index in unit] for run in runs]
+    return [_take(batch, run) for run in _equal_runs(costs, shards)]
+
+
+def _units(keys: list[Hashable]) -> list[list[int]]:
+    """The indices that share each key. An index with no key stands alone."""
+    units: dict[Hashable, list[int]] = {}
+    for index, key in enumerate(keys):
+        units.setdefault(object() if key is None else key, []).append(index)
+    return list(units.values())
+
+
+def _equal_runs(costs: list[float], shards: int) -> list[slice]:
     # An item goes to the shard in whose share of the total its midpoint lies.
     midpoints = [end - own / 2 for end, own in zip(itertools.accumulate(costs), costs, strict=True)]
     cuts = [bisect.bisect_right(midpoints, sum(costs) * shard / shards) for shard in range(1, shards)]
-    return [_take(batch, slice(start, end)) for start, end in itertools.pairwise([0, *cuts, size])]
+    return [slice(start, end) for start, end in itertools.pairwise([0, *cuts, len(costs)])]
 
 
 def _length(batch: Any) -> int:

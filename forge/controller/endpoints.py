@@ -1,7 +1,7 @@
 """Declaring the methods that can be called from outside."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
@@ -21,6 +21,8 @@ class Declaration(TypedDict, total=False):
     holds: Callable[..., AbstractAsyncContextManager[Any]] | None
     dispatch: Dispatch
     cost: Callable[[Any], float] | None
+    collective: bool
+    together: Callable[[Any], Hashable] | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Endpoint:
     holds: Callable[..., AbstractAsyncContextManager[Any]] | None = None
     dispatch: Dispatch = "all"
     cost: Callable[[Any], float] | None = None
+    collective: bool = False
+    together: Callable[[Any], Hashable] | None = None
 
     def __post_init__(self) -> None:
         if self.dispatch not in ("all", "per_rank", "batch"):
@@ -41,6 +45,8 @@ class Endpoint:
             raise ConfigError(f"{self.name}: holds= needs sets_state=True.")
         if self.cost and self.dispatch != "batch":
             raise ConfigError(f"{self.name}: cost= needs dispatch='batch'.")
+        if self.together and not self.collective:  # joined results would come back in another order
+            raise ConfigError(f"{self.name}: together= needs collective=True.")
 
 
 @overload
@@ -58,6 +64,8 @@ def endpoint(method: Any = None, /, **declared: Any) -> Any:
     dispatch: `all` ranks get the same arguments; or the first is a list with one item `per_rank`; or it is
         a `batch` to split over the data-parallel ranks.
     cost: an item's weight when a batch is split.
+    collective: the ranks combine their results themselves, so the caller gets rank 0's instead of a join.
+    together: gives an item's key, or None. The items of a list that share a key go to the same rank.
     """
     known = Declaration.__annotations__
     for key in declared:

@@ -1,17 +1,21 @@
 """How much better each sample did than the others of its group."""
 
+import inspect
 import math
 import statistics
 from collections.abc import Callable
+from typing import Any
 
-from forge.errors import TrainingError
+from forge.errors import ConfigError, TrainingError
 from forge.rl.config import LossConfig
-from forge.util.imports import import_object
+from forge.types import Group, Sample
+from forge.util.imports import import_object, import_path
 from forge.util.text import shorten
 
 __all__ = ["centered", "leave_one_out", "standardized"]
 
-Advantage = Callable[[list[float]], list[float]]
+Advantage = float | list[float]
+"""A sample's: one number, or one for each of its `token_ids`."""
 
 
 def centered(rewards: list[float]) -> list[float]:
@@ -37,23 +41,41 @@ def leave_one_out(rewards: list[float]) -> list[float]:
 _BUILT_IN = {fn.__name__: fn for fn in (centered, standardized, leave_one_out)}
 
 
-def advantage_function(config: LossConfig) -> Advantage:
-    """The function from one group's valid rewards to its advantages."""
-    name = config.advantage or config.defaults.advantage
-    if name in _BUILT_IN:
-        return _BUILT_IN[name]
-    fn = import_object(name)
+def advantage_function(config: LossConfig) -> Callable[[Group | list[float]], list[Advantage]]:
+    """Load the function that gives one advantage for each of a group's `samples`, or of bare rewards."""
+    spec = config.advantage or config.defaults.advantage
+    name = import_path(spec)
+    fn = _BUILT_IN.get(name) or import_object(spec)
+    if not callable(fn):
+        raise ConfigError(f"The advantage {name} should be a function of a group's rewards.")
+    takes_samples = "samples" in inspect.signature(fn).parameters
 
-    def checked(rewards: list[float]) -> list[float]:
+    def advantages(group: Group | list[float]) -> list[Advantage]:
+        samples = group.samples if isinstance(group, Group) else [Sample("", reward=r) for r in group]
+        rewards = [sample.reward for sample in samples]
+        if not samples:
+            return []
         try:
-            advantages = [float(value) for value in fn(list(rewards))] if rewards else []
+            given = fn(list(rewards), samples=list(samples)) if takes_samples else fn(list(rewards))
+            values = [_as_floats(value) for value in given]
         except Exception as error:
             raise TrainingError(f"The advantage {name} failed on {shorten(rewards)}: {error!r}") from error
-        if len(advantages) != len(rewards) or not all(map(math.isfinite, advantages)):
+        if len(values) != len(samples) or not all(map(_fits, values, samples)):
             raise TrainingError(
-                f"The advantage {name} must return one finite number per reward, "
-                f"but gave {shorten(advantages)} for {shorten(rewards)}."
+                f"The advantage {name} must return one finite number per reward, or in its place a list with "
+                f"one for each of the sample's token_ids. It gave {shorten(values)} for {shorten(rewards)}."
             )
-        return advantages
+        return values
 
-    return checked
+    return advantages
+
+
+def _as_floats(value: Any) -> Advantage:
+    per_token = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return [float(item) for item in value] if per_token else float(value)
+
+
+def _fits(advantage: Advantage, sample: Sample) -> bool:
+    if isinstance(advantage, list):
+        return len(advantage) == len(sample.token_ids) and all(map(math.isfinite, advantage))
+    return math.isfinite(advantage)

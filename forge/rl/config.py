@@ -1,55 +1,89 @@
-"""The settings of the objective, and what each built-in loss assumes when they are left out."""
+"""The settings of the loss, and what each built-in loss assumes when they are left out."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
-from forge.util.imports import check_name
+from forge.util.imports import Importable, check_name, import_path
 from forge.util.schema import Settings
 
 
 class Defaults(NamedTuple):
     advantage: str
-    clip_low: float
-    clip_high: float
+    clip: tuple[float, float] | None = None
+    """`clip_low` and `clip_high`; None for a loss that has no importance ratio."""
 
 
 DEFAULTS = {
-    "grpo": Defaults("standardized", 0.2, 0.2),
-    "dr_grpo": Defaults("centered", 0.2, 0.2),
-    "dapo": Defaults("standardized", 0.2, 0.28),
-    "gspo": Defaults("standardized", 3e-4, 4e-4),
-    "cispo": Defaults("standardized", 1.0, 4.0),
-    "rloo": Defaults("leave_one_out", 1.0, 4.0),
+    "grpo": Defaults("standardized", (0.2, 0.2)),
+    "dr_grpo": Defaults("centered", (0.2, 0.2)),
+    "dapo": Defaults("standardized", (0.2, 0.28)),
+    # The paper's 3e-4 assumes that one engine computes both sides of the ratio. Against a sampler in bf16,
+    # rounding alone would clip half of the sequences.
+    "gspo": Defaults("standardized", (0.05, 0.05)),
+    "cispo": Defaults("standardized", (1.0, 4.0)),
+    "rloo": Defaults("leave_one_out", (1.0, 4.0)),
+    "cross_entropy": Defaults("standardized"),
+    "dpo": Defaults("standardized"),
 }
+_CENTERABLE = ("grpo", "dr_grpo", "dapo", "cispo", "rloo", "cross_entropy")
 
 
 class LossConfig(Settings):
-    name: str = "grpo"
-    """`grpo`, `dr_grpo`, `dapo`, `gspo`, `cispo`, `rloo`, or the import path of `fn(batch, totals)`."""
+    name: Importable = "grpo"
+    """`grpo`, `dr_grpo`, `dapo`, `gspo`, `cispo`, `rloo`, `cross_entropy`, `dpo`, or the import path of
+    `fn(batch, totals)`."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for a loss of your own."""
     beta: float = Field(0.0, ge=0)
-    """Weight of the KL penalty against the reference model, which starts only when this is above 0."""
+    """Weight of the KL penalty against the reference model, which starts only when this is above 0. For
+    `dpo` it is that loss's own beta, and 0.1 by default."""
+    entropy_bonus: float = 0.0
+    """The tokens' entropy, times this, is taken off the loss."""
     clip_low: float | None = Field(None, ge=0, le=1)
     """The importance ratio is clipped below at 1 minus this. The default depends on the loss."""
     clip_high: float | None = Field(None, ge=0)
     """The importance ratio is clipped above at 1 plus this. The default depends on the loss."""
     importance_cap: float | None = Field(None, ge=1)
     """Truncates importance weights at this value without cutting off their gradient."""
-    advantage: str | None = None
+    score_centering: int = Field(0, ge=0)
+    """Remove the drift that a stale or inexact sampler adds to the gradient, estimated from this many of
+    its top log-probabilities. 0 is off."""
+    advantage: Importable | None = None
     """`standardized`, `centered`, `leave_one_out`, or the import path of `fn(rewards)`. The default depends
     on the loss."""
 
     @property
+    def is_built_in(self) -> bool:
+        return isinstance(self.name, str) and self.name in DEFAULTS
+
+    @property
     def defaults(self) -> Defaults:
-        return DEFAULTS.get(self.name, DEFAULTS["grpo"])
+        return DEFAULTS.get(import_path(self.name), Defaults("standardized"))
 
     @field_validator("name")
     @classmethod
-    def _known_loss(cls, name: str) -> str:
-        return check_name(name, "loss", DEFAULTS)
+    def _known_loss(cls, name: Importable) -> Importable:
+        return check_name(name, "loss", DEFAULTS) if isinstance(name, str) else name
 
     @field_validator("advantage")
     @classmethod
-    def _known_advantage(cls, name: str | None) -> str | None:
+    def _known_advantage(cls, name: Importable | None) -> Importable | None:
         known = {defaults.advantage for defaults in DEFAULTS.values()}
-        return None if name is None else check_name(name, "advantage", known)
+        return check_name(name, "advantage", known) if isinstance(name, str) else name
+
+    @model_validator(mode="after")
+    def _fit_the_loss(self) -> Self:
+        if self.name == "dpo" and "beta" not in self.model_fields_set:
+            self.beta = 0.1
+        if self.name == "dpo" and not self.beta:
+            raise ValueError("with a beta of 0, dpo has no gradient. Leave beta out, or raise it.")
+        if self.score_centering and self.name not in _CENTERABLE:
+            raise ValueError(
+                f"score_centering works with {', '.join(_CENTERABLE)}, not with {import_path(self.name)}."
+            )
+        return self
+
+    @field_serializer("name", "advantage", when_used="json-unless-none")
+    def _as_text(self, value: Importable) -> str:
+        return import_path(value)

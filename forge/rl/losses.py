@@ -1,36 +1,79 @@
-"""Policy-gradient losses. Each is a term per token and a way to average those terms over the step."""
+"""The losses. Most are a term per token and a way to average those terms over the step."""
 
+import functools
+import inspect
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
-from forge.errors import TrainingError
+from forge.errors import ConfigError, TrainingError
 from forge.rl.config import LossConfig
-from forge.util.imports import import_object
+from forge.types import Episode
+from forge.util.imports import import_object, import_path
 
 __all__ = ["StepTotals", "TokenBatch"]
 
 _MAX_EXPONENT = 20.0  # keeps exp() and its gradient finite in fp32
+_MIN_TAIL = 1e-6  # a smaller probability mass can't be told from fp32's rounding
+_RESERVED_METRICS = (
+    "loss",
+    "step",
+    "skipped",
+    "updates",
+    "lr",
+    "grad_norm",
+    "tokens/trained",
+    "tokens/skipped",
+)
+
+
+class TopTokens(NamedTuple):
+    """The sampler's K likeliest tokens at each position."""
+
+    logprobs: Tensor
+    """[B, T, K] under the weights being trained, over the whole vocabulary; carries the gradient."""
+    sampler_logprobs: Tensor
+    """[B, T, K], and -inf where there are fewer than K."""
+    ratio_to_sampler: Tensor
+    """[B], False where the loss doesn't weigh tokens by their ratio to the sampler."""
 
 
 @dataclass
 class TokenBatch:
-    """One micro-batch: B sequences, padded to T completion tokens."""
+    """One micro-batch: B sequences, padded to T completion tokens. What is masked is 0."""
 
     logprobs: Tensor
-    """[B, T] under the weights being trained; carries the gradient."""
+    """[B, T] under the weights being trained, among the tokens the sampler kept; carries the gradient."""
     sampler_logprobs: Tensor
     """[B, T] under the distribution that the tokens were drawn from."""
     ref_logprobs: Tensor | None
     """[B, T] under the reference model, when `beta` is above 0."""
     advantages: Tensor
-    """[B]"""
+    """[B]. Where an episode has one per token, their mean."""
     mask: Tensor
     """[B, T], True where the model chose the token."""
+    token_advantages: Tensor = None  # type: ignore[assignment]
+    """[B, T]. By default, each token has its sequence's."""
+    entropy: Tensor | None = None
+    """[B, T] over the whole vocabulary; carries a gradient."""
+    full_logprobs: Tensor = None  # type: ignore[assignment]
+    """[B, T] over the whole vocabulary, like `ref_logprobs`. Without `top_p` or `top_k`, the `logprobs`."""
+    pairs: Tensor | None = None
+    """[P, 2]: the rows of each pair of episodes, the preferred one first."""
+    top: TopTokens | None = None
+    """With `score_centering`, the sampler's likeliest tokens."""
+
+    def __post_init__(self) -> None:
+        if self.token_advantages is None:
+            self.token_advantages = self.advantages[:, None].expand_as(self.logprobs)
+        if self.full_logprobs is None:
+            self.full_logprobs = self.logprobs
 
 
 @dataclass
@@ -41,6 +84,28 @@ class StepTotals:
     tokens: int
     max_tokens: int
     """The most tokens that one sample was allowed."""
+
+    @classmethod
+    def of(cls, episodes: Iterable[Episode]) -> "StepTotals":
+        """Count the episodes and tokens that a batch trains on."""
+        totals = cls(sequences=0, tokens=0, max_tokens=1)
+        for episode in episodes:
+            if tokens := len(episode.token_ids) if episode.loss_mask is None else sum(episode.loss_mask):
+                totals.sequences += 1
+                totals.tokens += int(tokens)
+                totals.max_tokens = max(totals.max_tokens, episode.max_tokens or len(episode.token_ids))
+        return totals
+
+
+class Mean(NamedTuple):
+    """A micro-batch's part of a metric. Both fields add up over micro-batches and ranks."""
+
+    total: float
+    size: float
+
+    @classmethod
+    def of(cls, values: Tensor) -> "Mean":
+        return cls(values.detach().sum().item(), values.numel())
 
 
 class Bounds(NamedTuple):
@@ -56,33 +121,34 @@ class Bounds(NamedTuple):
 
 def token_surrogate(batch: TokenBatch, bounds: Bounds) -> tuple[Tensor, Tensor]:
     """PPO's clipped surrogate, with one ratio per token."""
-    return _surrogate(batch.logprobs - batch.sampler_logprobs, batch.advantages, bounds)
+    return _surrogate(batch.logprobs - batch.sampler_logprobs, batch.token_advantages, bounds)
 
 
 def sequence_surrogate(batch: TokenBatch, bounds: Bounds) -> tuple[Tensor, Tensor]:
-    """The same with one ratio per sequence: the geometric mean of its tokens' ratios."""
+    """The clipped surrogate with one ratio per sequence: the geometric mean of its tokens' ratios."""
     log_ratio = (batch.logprobs - batch.sampler_logprobs).sum(1, keepdim=True) / _lengths(batch.mask)
-    return _surrogate(log_ratio.expand_as(batch.logprobs), batch.advantages, bounds)
+    # Each token takes the sequence's value and its own gradient, so that it can have its own advantage.
+    per_token = log_ratio.detach() + (batch.logprobs - batch.logprobs.detach())
+    return _surrogate(per_token, batch.token_advantages, bounds)
 
 
 def weighted_reinforce(batch: TokenBatch, bounds: Bounds) -> tuple[Tensor, Tensor]:
     """REINFORCE with the clipped ratio as a constant weight, so that no token loses its gradient."""
     ratio = (batch.logprobs.detach() - batch.sampler_logprobs).exp()
-    weight = ratio.clamp(bounds.low, min(bounds.high, bounds.cap))
-    return -weight * batch.advantages[:, None] * batch.logprobs, weight != ratio
+    weight = _clamped_weight(ratio, batch.token_advantages, bounds)
+    return -weight * batch.token_advantages * batch.logprobs, weight != ratio
 
 
-def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
-    """An unbiased, never negative estimate of KL(policy || reference), per token."""
-    log_ratio = (ref_logprobs - logprobs).clamp(max=_MAX_EXPONENT)
-    return log_ratio.expm1() - log_ratio
+def cross_entropy(batch: TokenBatch, bounds: Bounds) -> tuple[Tensor, None]:
+    """Each token's negative log-likelihood, weighed by its advantage."""
+    return -batch.token_advantages * batch.logprobs, None
 
 
 def _surrogate(log_ratio: Tensor, advantages: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
     excess = (log_ratio.detach() - math.log(bounds.cap)).clamp(min=0)
     ratio = (log_ratio - excess).exp()  # at most the cap, and still with a gradient
-    free = -ratio * advantages[:, None]
-    bounded = -ratio.clamp(bounds.low, bounds.high) * advantages[:, None]
+    free = -ratio * advantages
+    bounded = -ratio.clamp(bounds.low, bounds.high) * advantages
     clipped = bounded > free
     return torch.where(clipped, bounded, free), clipped
 
@@ -110,67 +176,147 @@ def mean_over_budget(losses: Tensor, mask: Tensor, totals: StepTotals) -> Tensor
     return losses.sum() / max(totals.sequences * totals.max_tokens, 1)
 
 
-_LOSSES = {
+_TOKEN_LOSSES: dict[str, tuple[Callable[..., tuple[Tensor, Tensor | None]], Callable[..., Tensor]]] = {
     "grpo": (token_surrogate, mean_of_sequence_means),
     "dr_grpo": (token_surrogate, mean_over_budget),
     "dapo": (token_surrogate, mean_over_tokens),
     "gspo": (sequence_surrogate, mean_of_sequence_means),
     "cispo": (weighted_reinforce, mean_over_tokens),
     "rloo": (weighted_reinforce, mean_of_sequence_sums),
+    "cross_entropy": (cross_entropy, mean_over_tokens),
 }
 
 
+def dpo(batch: TokenBatch, totals: StepTotals, beta: float) -> tuple[Tensor, dict[str, Mean]]:
+    """Direct preference optimization with the sigmoid loss, averaged over the step's pairs."""
+    assert batch.ref_logprobs is not None and batch.pairs is not None
+    preferred, rejected = (beta * (batch.full_logprobs - batch.ref_logprobs).sum(1))[batch.pairs].unbind(1)
+    margins = preferred - rejected
+    loss = -logsigmoid(margins).sum() / max(totals.sequences / 2, 1)
+    return loss, {"margin": Mean.of(margins), "accuracy": Mean.of(margins > 0)}
+
+
+def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """An unbiased, never negative estimate of KL(policy || reference), per token."""
+    log_ratio = (ref_logprobs - logprobs).clamp(max=_MAX_EXPONENT)
+    return log_ratio.expm1() - log_ratio
+
+
+def score_centering(batch: TokenBatch, weight: Callable[..., Tensor], bounds: Bounds) -> Tensor:
+    """The [B, T] losses that cancel the gradient which the sampler's draws have on average.
+
+    The sampler q is known on its top tokens. Elsewhere it is taken to be the trainer's p times `rho`, and
+    since p's own scores average to zero, the sum over that tail is minus one over the top tokens.
+    """
+    assert batch.top is not None
+    advantages, is_weighted = batch.token_advantages[..., None], batch.top.ratio_to_sampler[:, None, None]
+
+    def weigh(ratio: Tensor) -> Tensor:
+        return weight(ratio, advantages, bounds).where(is_weighted, 1.0)
+
+    known = batch.top.sampler_logprobs.isfinite()
+    logprobs = (batch.top.logprobs + (batch.logprobs - batch.full_logprobs)[..., None]).where(known, 0.0)
+    with torch.no_grad():
+        p, q = logprobs.exp() * known, batch.top.sampler_logprobs.exp()
+        p_tail, q_tail = ((1 - x.sum(2, keepdim=True)).clamp(min=_MIN_TAIL) for x in (p, q))
+        rho = q_tail / p_tail
+        coefficients = q * weigh((logprobs - batch.top.sampler_logprobs).exp()) - rho * weigh(1 / rho) * p
+    return (advantages * coefficients * logprobs).sum(2)
+
+
+# Weights: what each term multiplies a token's advantage and score by, given its importance ratio.
+
+
+def _surrogate_weight(ratio: Tensor, advantages: Tensor, bounds: Bounds) -> Tensor:
+    ratio = ratio.clamp(max=bounds.cap)
+    return ratio * torch.where(advantages > 0, ratio <= bounds.high, ratio >= bounds.low)
+
+
+def _clamped_weight(ratio: Tensor, advantages: Tensor, bounds: Bounds) -> Tensor:
+    return ratio.clamp(bounds.low, min(bounds.high, bounds.cap))
+
+
 class Objective:
-    """The configured loss plus its KL penalty."""
+    """The configured loss, with its KL penalty and entropy bonus."""
 
     def __init__(self, config: LossConfig) -> None:
-        self.config = config
-        self._custom: Callable[[TokenBatch, StepTotals], Tensor] | None = (
-            None if config.name in _LOSSES else import_object(config.name)
-        )
-        self._bounds = Bounds(
-            low=1 - (config.defaults.clip_low if config.clip_low is None else config.clip_low),
-            high=1 + (config.defaults.clip_high if config.clip_high is None else config.clip_high),
-            cap=config.importance_cap or math.exp(_MAX_EXPONENT),
-        )
+        self.config, self.name = config, import_path(config.name)
+        self._own = None if config.is_built_in else _load_own(config)
+        low, high = config.defaults.clip or (0.0, 0.0)
+        if config.defaults.clip:
+            low = low if config.clip_low is None else config.clip_low
+            high = high if config.clip_high is None else config.clip_high
+        self._bounds = Bounds(1 - low, 1 + high, config.importance_cap or math.exp(_MAX_EXPONENT))
 
     @property
     def skips_zero_advantage(self) -> bool:
         """Whether a sequence with advantage 0 has no gradient. It still counts in `StepTotals`."""
-        return self._custom is None and self.config.beta == 0
+        return self.name in _TOKEN_LOSSES and not self.config.beta and not self.config.entropy_bonus
 
-    def __call__(self, batch: TokenBatch, totals: StepTotals) -> tuple[Tensor, dict[str, Tensor]]:
-        """This micro-batch's share of the step's loss, and the sums of `clipped` and `kl` over its tokens."""
-        batch = _without_padding(batch)
-        clipped = kl = torch.zeros_like(batch.logprobs)
-        if self._custom is None:
-            term, average = _LOSSES[self.config.name]
-            losses, clipped = term(batch, self._bounds)
-            loss = average(losses * batch.mask, batch.mask, totals)
+    def __call__(self, batch: TokenBatch, totals: StepTotals) -> tuple[Tensor, dict[str, Mean]]:
+        """Return this micro-batch's share of the step's loss, and of the loss's metrics."""
+        batch, config = _without_padding(batch), self.config
+        average = _TOKEN_LOSSES[self.name][1] if self.name in _TOKEN_LOSSES else mean_over_tokens
+        if self._own:
+            loss, metrics = _checked(self._own(batch, totals), batch)
+        elif self.name == "dpo":
+            loss, metrics = dpo(batch, totals, config.beta)
         else:
-            loss, average = self._custom(batch, totals), mean_over_tokens
-            is_scalar = isinstance(loss, Tensor) and not loss.ndim
-            if not is_scalar or loss.requires_grad != batch.logprobs.requires_grad:
-                raise TrainingError(
-                    f"{self.config.name} must return a scalar tensor made from batch.logprobs."
-                )
-        if batch.ref_logprobs is not None:
-            kl = kl_estimate(batch.logprobs, batch.ref_logprobs)
-        elif self.config.beta:
-            raise TrainingError(
-                "beta is above 0, but the episodes have no ref_logprobs. Add them, or set it to 0."
-            )
-        if self.config.beta:
-            loss = loss + self.config.beta * average(kl, batch.mask, totals)
-        return loss, {"clipped": (clipped * batch.mask).sum().float(), "kl": kl.detach().sum()}
+            losses, metrics = self._token_losses(batch)
+            loss = average(losses * batch.mask, batch.mask, totals)
+        if batch.ref_logprobs is not None and self.name != "dpo":
+            kl = kl_estimate(batch.full_logprobs, batch.ref_logprobs)
+            metrics.setdefault("kl", Mean.of(kl[batch.mask]))
+            if config.beta:
+                loss = loss + config.beta * average(kl, batch.mask, totals)
+        if config.entropy_bonus:
+            assert batch.entropy is not None
+            loss = loss - config.entropy_bonus * average(batch.entropy, batch.mask, totals)
+        return loss, metrics
+
+    def _token_losses(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Mean]]:
+        term = _TOKEN_LOSSES[self.name][0]
+        if term is cross_entropy:  # only a ratio is taken among the kept tokens
+            batch = replace(batch, logprobs=batch.full_logprobs)
+        losses, clipped = term(batch, self._bounds)
+        if self.config.score_centering:
+            weight = _surrogate_weight if term is token_surrogate else _clamped_weight
+            losses = losses + score_centering(batch, weight, self._bounds)
+        return losses, {} if clipped is None else {"clip_fraction": Mean.of(clipped[batch.mask])}
 
 
 def _without_padding(batch: TokenBatch) -> TokenBatch:
     """Zero what is masked before any arithmetic: an inf there would turn the gradient into NaN."""
+    names = ("logprobs", "full_logprobs", "sampler_logprobs", "ref_logprobs", "token_advantages", "entropy")
+    fields = {name: getattr(batch, name) for name in names}
+    return replace(batch, **{name: x.where(batch.mask, 0.0) for name, x in fields.items() if x is not None})
 
-    def clean(values: Tensor) -> Tensor:
-        return torch.where(batch.mask, values, 0.0)
 
-    reference = None if batch.ref_logprobs is None else clean(batch.ref_logprobs.detach())
-    sampler = clean(batch.sampler_logprobs.detach())
-    return TokenBatch(clean(batch.logprobs), sampler, reference, batch.advantages, batch.mask)
+def _load_own(config: LossConfig) -> Callable[[TokenBatch, StepTotals], Any]:
+    fn = import_object(config.name)
+    try:
+        inspect.signature(fn).bind("batch", "totals", **config.args)
+    except TypeError as error:
+        raise ConfigError(
+            f"The loss {import_path(config.name)} can't be called as fn(batch, totals, **loss.args): {error}."
+        ) from None
+    return functools.partial(fn, **config.args)
+
+
+def _checked(result: Any, batch: TokenBatch) -> tuple[Tensor, dict[str, Mean]]:
+    """Read what a user's loss returned. Its metrics count as means over the micro-batch's tokens."""
+    loss, given = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    is_scalar = isinstance(loss, Tensor) and not loss.ndim
+    if not is_scalar or loss.requires_grad < batch.logprobs.requires_grad or not isinstance(given, Mapping):
+        raise TrainingError(
+            "A loss must return a scalar tensor made from batch.logprobs, or that and a dict of metrics."
+        )
+    tokens, metrics = int(batch.mask.sum()), {}
+    for name, value in given.items():
+        number = value.item() if getattr(value, "ndim", None) == 0 else value
+        if not isinstance(name, str) or not isinstance(number, numbers.Real):
+            raise TrainingError(f"A loss's metric is a name and one number, not {name!r} and {value!r}.")
+        if name in _RESERVED_METRICS:
+            raise TrainingError(f"The trainer reports '{name}' itself. Give the loss's metric another name.")
+        metrics[name] = Mean(float(number) * tokens, tokens)
+    return loss, metrics

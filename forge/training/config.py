@@ -1,13 +1,21 @@
 """A trainer's settings."""
 
+import functools
+import inspect
 import math
+import numbers
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_serializer, field_validator
 
-from forge.errors import ConfigError
+from forge.errors import ConfigError, TrainingError
 from forge.rl.config import LossConfig
+from forge.util.imports import Importable, check_name, import_object, import_path
 from forge.util.schema import Settings, UserPath
+
+_SCHEDULES = ("constant", "linear", "cosine")
 
 
 class OptimizerConfig(Settings):
@@ -26,8 +34,8 @@ class OptimizerConfig(Settings):
 
 
 class ScheduleConfig(Settings):
-    name: Literal["constant", "linear", "cosine"] = "constant"
-    """The shape after the warm-up."""
+    name: Importable = "constant"
+    """The shape after the warm-up: `constant`, `linear`, `cosine`, or the import path of `fn(step)`."""
     warmup_steps: int = Field(0, ge=0)
     """Steps over which the rate rises to its peak."""
     total_steps: int | None = Field(None, ge=1)
@@ -35,15 +43,50 @@ class ScheduleConfig(Settings):
     min_ratio: float = Field(0.0, ge=0, le=1)
     """The share of the peak that the decay ends at."""
 
-    def factor(self, step: int) -> float:
-        """The share of the peak rate for a step, counted from 1."""
-        if step <= self.warmup_steps:
-            return step / self.warmup_steps
+    def load(self) -> Callable[[int], float]:
+        """Return the function from a step, counted from 1, to its share of the peak rate."""
+        if self.name in ("linear", "cosine") and self.total_steps is None:
+            raise ConfigError(f"A {self.name} schedule needs lr_scheduler.total_steps.")
+        shape = self._built_in if self.name in _SCHEDULES else self._load_own()
+
+        def share(step: int) -> float:
+            value = step / self.warmup_steps if step <= self.warmup_steps else shape(step)
+            if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+                raise TrainingError(
+                    f"The schedule {import_path(self.name)} gave {value!r} for step {step}. It must return "
+                    "the share of optimizer.lr to use, a number of at least 0."
+                )
+            return float(value)
+
+        return share
+
+    def _built_in(self, step: int) -> float:
         if self.name == "constant" or self.total_steps is None:
             return 1.0
         done = min(1, (step - 1 - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps))
         left = 1 - done if self.name == "linear" else (1 + math.cos(math.pi * done)) / 2
         return self.min_ratio + (1 - self.min_ratio) * left
+
+    def _load_own(self) -> Callable[[int], float]:
+        fn = import_object(self.name)
+        try:
+            signature = inspect.signature(fn)
+            kwargs = {"total_steps": self.total_steps} if "total_steps" in signature.parameters else {}
+            signature.bind(1, **kwargs)
+        except TypeError as error:
+            raise ConfigError(
+                f"The schedule {import_path(self.name)} should be fn(step) or fn(step, total_steps): {error}."
+            ) from None
+        return functools.partial(fn, **kwargs)
+
+    @field_validator("name")
+    @classmethod
+    def _known_schedule(cls, name: Importable) -> Importable:
+        return check_name(name, "schedule", _SCHEDULES) if isinstance(name, str) else name
+
+    @field_serializer("name", when_used="json")
+    def _as_text(self, name: Importable) -> str:
+        return import_path(name)
 
 
 class ParallelismConfig(Settings):
@@ -106,6 +149,8 @@ class TrainerConfig(ModelConfig):
     optimizer: OptimizerConfig = OptimizerConfig()
     lr_scheduler: ScheduleConfig = ScheduleConfig()
     loss: LossConfig = LossConfig()
+    updates_per_batch: int = Field(1, ge=1)
+    """Optimizer steps on each batch. Steps, the schedule and checkpoints count batches."""
     lora: LoraConfig | None = None
     """Train and sync only adapters. It needs the `lora` extra."""
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -134,3 +179,38 @@ class TrainerConfig(ModelConfig):
         super().check_ranks(procs)
         if self.lora and self.parallelism.tensor_parallel_degree > 1:
             raise ConfigError("LoRA trains with FSDP2 only. Set parallelism.tensor_parallel_degree to 1.")
+
+    def unused_keys(self) -> dict[str, str]:
+        """The keys that differ from their defaults to no effect, each with the reason."""
+        loss, schedule, start = self.loss, self.lr_scheduler, self.checkpoint
+        loss_name = import_path(loss.name)
+        reasons: dict[str, str] = {}
+        if loss.defaults.clip is None:
+            for key in ("clip_low", "clip_high", "importance_cap"):
+                reasons[f"loss.{key}"] = f"Forge bounds no importance ratio for the loss {loss_name}"
+        elif loss_name in ("cispo", "rloo"):  # the lower of their two upper bounds is the one that counts
+            high = 1 + (loss.defaults.clip[1] if loss.clip_high is None else loss.clip_high)
+            if (loss.importance_cap or math.inf) >= high:
+                reasons["loss.importance_cap"] = f"{loss_name} already clips its weights at {high:g}"
+            else:
+                reasons["loss.clip_high"] = "loss.importance_cap is lower"
+        if loss.is_built_in:
+            reasons["loss.args"] = f"only a loss of your own takes arguments, and {loss_name} is built in"
+        if schedule.name not in ("linear", "cosine"):
+            reasons["lr_scheduler.min_ratio"] = "only the linear and cosine schedules decay to it"
+        elif schedule.total_steps and schedule.warmup_steps >= schedule.total_steps:
+            for key in ("name", "min_ratio"):
+                reasons[f"lr_scheduler.{key}"] = "the warm-up lasts until lr_scheduler.total_steps"
+        if schedule.name == "constant":
+            reasons["lr_scheduler.total_steps"] = "a constant schedule has no end"
+        if not start.enable:
+            reasons["checkpoint.interval"] = "checkpoint.enable is false"
+        if not start.initial_load_path:
+            reasons["checkpoint.initial_load_in_hf"] = "there is no checkpoint.initial_load_path"
+        if self.carrier != "dcp":
+            reasons["use_dcp"] = f"weight_carrier is {self.weight_carrier}"
+            reasons["dcp_path"] = "only the dcp weight carrier writes there"
+        defaults = TrainerConfig(model=self.model)
+        return {
+            key: why for key, why in reasons.items() if attrgetter(key)(self) != attrgetter(key)(defaults)
+        }

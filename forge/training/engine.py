@@ -1,36 +1,64 @@
-"""One optimizer step on a batch of episodes."""
+"""The training step: turn a batch of episodes into a gradient, and the gradient into new weights."""
 
 import math
-from collections import Counter
-from collections.abc import Callable
+import numbers
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass, field
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from forge.errors import ConfigError
+from forge.errors import ActorBrokenError, ConfigError, TrainingError
 from forge.models.loading import named_weights
-from forge.rl.losses import Objective, StepTotals, TokenBatch
-from forge.training.batching import chosen, padded
+from forge.rl.config import LossConfig
+from forge.rl.losses import Mean, Objective, StepTotals, TokenBatch, TopTokens
+from forge.training.checks import check_for_loss
 from forge.training.config import TrainerConfig
-from forge.training.forward import ForwardEngine
+from forge.training.forward import ForwardEngine, LogprobModel, Logprobs, MicroBatch, loss_mask
 from forge.training.lora import Adapters
 from forge.training.parallel import local
 from forge.training.precision import WorkingCopy
-from forge.training.scorer import Scorer
 from forge.types import Episode
+from forge.util.imports import Importable
+from forge.util.schema import parse
+
+Metrics = dict[str, Any]
+Loss = Importable | Mapping[str, Any] | LossConfig
+"""A loss's name or function, or a whole `loss` section."""
+
+
+@dataclass
+class _Shard:
+    """The episodes that this rank computes, and what it needs to know of the whole batch."""
+
+    episodes: list[Episode]
+    objective: Objective
+    totals: StepTotals
+    tokens: dict[str, int]
+    """The whole batch's `tokens/trained` and `tokens/skipped`."""
+    has_reference: bool
+    has_ratio: bool
+    """Whether any importance ratio can differ from 1."""
+    old_logprobs: dict[int, Tensor] = field(default_factory=dict)
+    """By index, the trainer's own before its first update, for episodes whose ratio is against them."""
 
 
 class TrainingEngine(ForwardEngine):
+    """Every rank calls each method together, with its share of the episodes, and gets the same metrics."""
+
     def __init__(self, config: TrainerConfig, ranks: int, device: torch.device) -> None:
-        if config.lr_scheduler.name != "constant" and config.lr_scheduler.total_steps is None:
-            raise ConfigError(f"A {config.lr_scheduler.name} schedule needs lr_scheduler.total_steps.")
         self.config = config
         self.step = 0
         self.adapters: Adapters | None = None
         self.before_update: Callable[[], None] = lambda: None
         self._working: WorkingCopy | None = None
         self._objective = Objective(config.loss)
+        self._schedule = config.lr_scheduler.load()
+        self._losses: list[float] = []  # of the calls that have added to the gradient
         torch.manual_seed(config.seed or 0)  # the same on all ranks, which must agree on new adapters
         super().__init__(config, config.initial_model, ranks, device)
 
@@ -52,89 +80,265 @@ class TrainingEngine(ForwardEngine):
             return self.adapters.weights(), self.adapters.metadata
         return named_weights(self.model), {}
 
-    def train_step(self, episodes: list[Episode]) -> dict[str, Any]:
-        """Each rank passes its share, and gets the whole step's metrics. A non-finite step is skipped."""
-        self._check(episodes)
-        episodes = [episode for episode in episodes if any(chosen(episode))]
-        totals = self._totals(episodes)
-        if self._objective.skips_zero_advantage:
-            # One stays when none has a gradient, so that the step still measures its gap to the sampler.
-            episodes = [episode for episode in episodes if episode.advantage] or episodes[:1]
+    def forward_backward(
+        self, episodes: list[Episode], loss: Loss | None = None, totals: StepTotals | None = None
+    ) -> Metrics:
+        """Add a batch's gradient to that of the calls since the last step."""
+        return _reported(self._accumulate(self._prepare(episodes, loss, totals)))
 
-        with self._cores.busy():
-            self.optimizer.zero_grad()
-            if self._working:
-                self._working.refresh()
-            own: Counter[str] = Counter()
-            for indices, batch in self._micro_batches(episodes):
-                own.update(self._backward(batch, totals, counts=bool(indices)))
-            metrics = _averages(self.sharding.gather(own))
-            gradients = {name: p.grad for name, p in self.trained.items() if p.grad is not None}
-            norm = self.sharding.finish_gradients(gradients)
-            lr = self.config.optimizer.lr * self.config.lr_scheduler.factor(self.step + 1)
-            finite = math.isfinite(norm) and math.isfinite(metrics["loss"])
-            if finite:
-                self._update(list(gradients.values()), norm, lr)
+    def optim_step(self, lr: float | None = None) -> Metrics:
+        """Clip the gradient, update the weights and start a new gradient."""
+        if lr is not None and not (isinstance(lr, numbers.Real) and 0 <= lr < math.inf):
+            raise ConfigError(f"lr should be a number of at least 0, not {lr!r}.")
+        metrics = self._update(self._scheduled_lr() if lr is None else float(lr))
         self.step += 1
-        metrics |= {"grad_norm": norm, "lr": lr}
-        reported = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
-        return {**reported, "step": self.step, "skipped": not finite}
+        return _reported(metrics | {"step": self.step})
 
-    def _prepare(self, scorer: Scorer) -> Scorer:
+    def train_step(self, episodes: list[Episode]) -> Metrics:
+        """Make `updates_per_batch` updates on a batch, which count as one step."""
+        lr, shard, count = self._scheduled_lr(), self._prepare(episodes), self.config.updates_per_batch
+        shard.has_ratio |= count > 1
+        updates = [self._accumulate(shard) | self._update(lr)]
+        self.step += 1
+        while len(updates) < count and "lr" in updates[-1]:
+            updates.append(self._accumulate(shard) | self._update(lr))
+        return _reported((_combined(updates) if count > 1 else updates[0]) | {"step": self.step})
+
+    @torch.no_grad()
+    def evaluate(self, episodes: list[Episode]) -> Metrics:
+        """Measure a batch's loss, and change nothing."""
+        shard = self._prepare(episodes)
+        return _reported(self._run(shard)) if shard.tokens["tokens/trained"] else dict(shard.tokens)
+
+    def logprobs(self, episodes: list[Episode]) -> list[list[float]]:
+        self._refresh()
+        return super().logprobs(episodes)
+
+    def clear_gradient(self) -> None:
+        """Forget the calls since the last step. Their tensors stay readable until the next call."""
+        self._losses = []
+
+    def _place(self, module: LogprobModel, fp32: set[torch.nn.Parameter]) -> LogprobModel:
         if self.config.lora:
             self.adapters = Adapters(self.model, self.config.lora)
+        self.sharding.place(module, self.dtype, fp32)
         alone = self.sharding.ranks == 1
-        self.sharding.place(scorer, trained=torch.float32, frozen=self.dtype if alone else torch.float32)
         embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         if alone and self.device.type == "cpu" and head and embedding.weight is head.weight:
             embedding.sparse = True  # its few rows are added to the head's gradient, with no second matrix
         if alone and self.dtype != torch.float32:
-            self._working = WorkingCopy(scorer)
-            return self._working.scorer
-        return scorer
+            self._working = WorkingCopy(module, self.dtype, fp32)
+            return self._working.module
+        return module
+
+    def _refresh(self) -> None:
+        if self._working:
+            with self._cores.busy():
+                self._working.refresh()
+
+    def _scheduled_lr(self) -> float:
+        return self.config.optimizer.lr * self._schedule(self.step + 1)
+
+    def _prepare(
+        self, episodes: list[Episode], loss: Loss | None = None, totals: StepTotals | None = None
+    ) -> _Shard:
+        """Check the episodes, count them over all ranks, and leave out those that have no gradient."""
+        objective = self._objective if loss is None else Objective(_loss_config(loss))
+        if totals is not None and not (isinstance(totals, StepTotals) and min(astuple(totals)) >= 0):
+            raise ConfigError(f"totals should be a StepTotals, such as StepTotals.of(batch), not {totals!r}.")
+        with self._checking():
+            self._check(episodes)
+            check_for_loss(episodes, objective.config)
+        episodes = [episode for episode in episodes if any(loss_mask(episode))]
+        whole = self._totals(episodes)
+        if objective.skips_zero_advantage:
+            with_gradient = [e for e in episodes if any(compress(_token_advantages(e), loss_mask(e)))]
+            sizes = self.sharding.gather((len(with_gradient), len(episodes)))
+            earlier = sizes[: self.sharding.rank // self.sharding.tp]
+            # If none has a gradient the first stays, so the step still measures its gap to the sampler.
+            keeps_first = not any(useful for useful, _ in sizes) and not any(size for _, size in earlier)
+            episodes = episodes[:1] if keeps_first else with_gradient
+        own = (
+            StepTotals.of(episodes).tokens,
+            all(episode.ref_logprobs is not None for episode in episodes),
+            any(map(_has_sampler_ratio, episodes)),
+        )
+        trained, references, ratios = zip(*self.sharding.gather(own), strict=True)
+        tokens = {"tokens/trained": sum(trained), "tokens/skipped": whole.tokens - sum(trained)}
+        return _Shard(episodes, objective, totals or whole, tokens, all(references), any(ratios))
 
     def _totals(self, episodes: list[Episode]) -> StepTotals:
-        own = [(sum(chosen(e)), e.max_tokens or len(e.token_ids)) for e in episodes]
-        everyone = [pair for pairs in self.sharding.gather(own) for pair in pairs]
-        tokens, budgets = zip(*everyone, strict=True) if everyone else ((), ())
-        return StepTotals(sequences=len(everyone), tokens=sum(tokens), max_tokens=max(budgets, default=1))
+        sequences, tokens, budgets = zip(*self.sharding.gather(astuple(StepTotals.of(episodes))), strict=True)
+        return StepTotals(sum(sequences), sum(tokens), max(budgets))
 
-    def _backward(self, episodes: list[Episode], totals: StepTotals, counts: bool) -> dict[str, float]:
-        """Add a micro-batch's gradient, and return sums over its tokens."""
-        logprobs, entropy, mask = self._scorer(episodes)
-        if not counts:
-            (0 * logprobs.sum()).backward()
-            return {}
-        sampler = logprobs.detach().clone()
-        for row, episode in zip(sampler, episodes, strict=True):
-            if episode.logprobs is not None:
-                row[: len(episode.logprobs)] = row.new_tensor(episode.logprobs)
-        references = [episode.ref_logprobs for episode in episodes if episode.ref_logprobs is not None]
-        reference = padded(references, self.device) if len(references) == len(episodes) else None
-        advantages = sampler.new_tensor([episode.advantage for episode in episodes])
-        before = sampler.where(mask.new_tensor([[e.ratio_to_sampler] for e in episodes]), logprobs.detach())
-        loss, sums = self._objective(TokenBatch(logprobs, before, reference, advantages, mask), totals)
-        (loss * self.sharding.dp).backward()  # FSDP2 averages over ranks, and the shares must add up
-        sums |= {"loss": loss, "tokens": mask.sum(), "entropy": entropy.sum()}
-        sums["gap"] = (logprobs - sampler)[mask].abs().sum()
-        return {key: value.item() for key, value in sums.items()}
+    def _accumulate(self, shard: _Shard) -> Metrics:
+        """Add a batch's gradient. A call that fails half way takes the whole gradient with it."""
+        if not shard.tokens["tokens/trained"]:
+            return {"loss": 0.0, **shard.tokens}
+        earlier, self._losses = self._losses, []
+        if not earlier:
+            self.optimizer.zero_grad()
+        try:
+            metrics = self._run(shard)
+        except Exception as error:
+            if not earlier or isinstance(error, ActorBrokenError):
+                raise
+            lost = f"The gradient was cleared, so repeat the {len(earlier)} call(s) since the last step too."
+            raise TrainingError(f"{error}\n{lost}") from error
+        self._losses = [*earlier, metrics["loss"]]
+        return metrics
 
-    def _update(self, gradients: list[Tensor], norm: float, lr: float) -> None:
-        limit = self.config.optimizer.max_grad_norm
-        if limit and norm > limit:
-            for gradient in gradients:
-                local(gradient).mul_(limit / norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        self.before_update()
-        self._cores.rebalance()
-        self.optimizer.step()
+    def _run(self, shard: _Shard) -> Metrics:
+        """Pass a batch through the model and the loss, and unless gradients are off, back again."""
+        losses: list[float] = []
+        means: list[dict[str, Mean]] = []
+        failure = None
+        top = shard.objective.config.score_centering
+        self._refresh()
+        with self._computing():
+            for indices, batch in self._micro_batches(shard.episodes, kept=True, top=top):
+                outputs = self._module(batch)
+                # The loss is differentiated apart from the model. If it raises, this rank can still do its
+                # part of the backward pass, which the others would otherwise wait for.
+                leaves = [output.detach().requires_grad_(output.requires_grad) for output in outputs]
+                if indices and not failure:
+                    try:
+                        loss, metrics = _loss(shard, indices, batch, batch.arrange(*leaves))
+                        if torch.is_grad_enabled():
+                            (loss * self.sharding.dp).backward()  # FSDP2 averages, and shares must add up
+                        losses.append(loss.item())
+                        means.append(metrics)
+                    except Exception:
+                        failure = f"The loss {shard.objective.name} failed.\n{traceback.format_exc()}"
+                        if self.sharding.ranks == 1:
+                            break
+                if torch.is_grad_enabled():
+                    _backward(outputs, [leaf.grad for leaf in leaves])
+        if failure := self.sharding.first_problem(failure):
+            raise TrainingError(failure)
+        ranks = self.sharding.gather((sum(losses), means))
+        averages = _averages([part for _, parts in ranks for part in parts])
+        return {"loss": float(sum(loss for loss, _ in ranks)), **shard.tokens, **averages}
+
+    def _update(self, lr: float) -> Metrics:
+        """Step the optimizer, unless there is no gradient or it isn't finite. Only an update has an `lr`."""
+        losses, self._losses = self._losses, []
+        if not losses:  # momentum and weight decay would move the weights on no evidence
+            return {"skipped": False}
+        with self._cores.busy():
+            norm = self.sharding.finish_gradients(self.trained)
+            if not math.isfinite(norm + sum(losses)):
+                return {"grad_norm": norm, "skipped": True}
+            limit = self.config.optimizer.max_grad_norm
+            if limit and norm > limit:
+                for parameter in self.trained.values():
+                    if parameter.grad is not None:
+                        local(parameter.grad).mul_(limit / norm)
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr
+            self.before_update()
+            self._cores.rebalance()
+            self.optimizer.step()
+        return {"grad_norm": norm, "lr": lr, "skipped": False}
 
 
-def _averages(ranks: list[Counter[str]]) -> dict[str, float]:
-    def total(key: str) -> float:
-        return sum(sums[key] for sums in ranks)
+def _loss(
+    shard: _Shard, indices: list[int], batch: MicroBatch, logprobs: Logprobs
+) -> tuple[Tensor, dict[str, Mean]]:
+    """Compute a micro-batch's share of the loss and of the metrics."""
+    episodes, mask = batch.episodes, batch.mask
+    sampler = batch.padded([e.logprobs or [0.0] * len(e.token_ids) for e in episodes])
+    old = sampler.clone()
+    for row, (index, episode) in enumerate(zip(indices, episodes, strict=True)):
+        if not _has_sampler_ratio(episode):
+            old[row] = shard.old_logprobs.setdefault(index, logprobs.kept[row].detach().clone())
+    advantages = batch.padded([_token_advantages(episode) for episode in episodes]).where(mask, 0.0)
+    to_sampler = mask.new_tensor([_has_sampler_ratio(episode) for episode in episodes])
+    top = TopTokens(logprobs.top, batch.sampler_top_logprobs, to_sampler)
+    tokens = TokenBatch(
+        logprobs=logprobs.kept,
+        sampler_logprobs=old,
+        ref_logprobs=batch.padded([e.ref_logprobs or [] for e in episodes]) if shard.has_reference else None,
+        advantages=advantages.new_tensor([_advantage(episode) for episode in episodes]),
+        mask=mask,
+        token_advantages=advantages,
+        entropy=logprobs.entropy,
+        full_logprobs=logprobs.full,
+        pairs=batch.targets.new_tensor(_pairs(episodes)).view(-1, 2),
+        top=top if shard.objective.config.score_centering else None,
+    )
+    sampled = mask & mask.new_tensor([[episode.logprobs is not None] for episode in episodes])
+    measured = {
+        "entropy": Mean.of(logprobs.entropy[mask]),
+        "logprob_gap": Mean.of((logprobs.kept - sampler)[sampled].abs()),
+    }
+    loss, metrics = shard.objective(tokens, shard.totals)
+    if shard.objective.config.is_built_in and not shard.has_ratio:
+        metrics.pop("clip_fraction", None)
+    return loss, measured | metrics
 
-    names = {"entropy": "entropy", "clip_fraction": "clipped", "kl": "kl", "logprob_gap": "gap"}
-    per_token = {name: total(key) / max(1, total("tokens")) for name, key in names.items()}
-    return {"loss": float(total("loss")), "tokens/trained": total("tokens"), **per_token}
+
+def _backward(outputs: tuple[Tensor, Tensor], gradients: list[Tensor | None]) -> None:
+    """Run the model's backward pass. It runs with no gradient too, since all ranks take part in it."""
+    (logprobs, entropy), (logprobs_grad, entropy_grad) = outputs, gradients
+    logprobs_grad = torch.zeros_like(logprobs) if logprobs_grad is None else logprobs_grad
+    if entropy_grad is None:
+        logprobs.backward(logprobs_grad)
+    else:
+        torch.autograd.backward([logprobs, entropy], [logprobs_grad, entropy_grad])
+
+
+def _loss_config(loss: Loss) -> LossConfig:
+    return parse(LossConfig, loss if isinstance(loss, Mapping | LossConfig) else {"name": loss}, "loss")
+
+
+def _has_sampler_ratio(episode: Episode) -> bool:
+    return episode.logprobs is not None and bool(episode.ratio_to_sampler)
+
+
+def _token_advantages(episode: Episode) -> list[float]:
+    advantage = episode.advantage
+    return advantage if isinstance(advantage, list) else [float(advantage)] * len(episode.token_ids)
+
+
+def _advantage(episode: Episode) -> float:
+    if not isinstance(episode.advantage, list):
+        return float(episode.advantage)
+    trained = list(compress(episode.advantage, loss_mask(episode)))
+    return sum(trained) / len(trained)
+
+
+def _pairs(episodes: list[Episode]) -> list[list[int]]:
+    """The rows of each whole pair, the one with the higher advantage first."""
+    rows = defaultdict(list)
+    for row, episode in enumerate(episodes):
+        if episode.pair is not None:
+            rows[episode.pair].append(row)
+    return [sorted(two, key=lambda row: -_advantage(episodes[row])) for two in rows.values() if len(two) == 2]
+
+
+def _averages(parts: list[dict[str, Mean]]) -> dict[str, float]:
+    """Combine the micro-batches' parts of each metric. One that was measured on nothing is left out."""
+    totals: dict[str, float] = defaultdict(float)
+    sizes: dict[str, float] = defaultdict(float)
+    for part in parts:
+        for name, mean in part.items():
+            totals[name] += mean.total
+            sizes[name] += mean.size
+    return {name: totals[name] / size for name, size in sizes.items() if size}
+
+
+def _combined(updates: list[Metrics]) -> Metrics:
+    """Average the metrics of one batch's updates."""
+    metrics: Metrics = {}
+    for name in dict.fromkeys(name for update in updates for name in update):
+        values = [update[name] for update in updates if name in update]
+        # After the first update, the gap to the sampler would also hold what the trainer has learnt since.
+        is_first = name in ("logprob_gap", "lr", "skipped", "tokens/trained", "tokens/skipped")
+        metrics[name] = values[0] if is_first else sum(values) / len(values)
+    return metrics | {"updates": sum("lr" in update for update in updates)}
+
+
+def _reported(metrics: Metrics) -> Metrics:
+    """Replace what isn't finite by None, which JSON can hold."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}

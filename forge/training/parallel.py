@@ -1,20 +1,20 @@
 """Spread a model over ranks: tensor parallelism inside each layer, and FSDP2 across the rest."""
 
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn import Module, Parameter
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from forge.models.loading import check_tensor_parallel
 from forge.training.config import ParallelismConfig
-from forge.training.scorer import Scorer
 
 # transformers' own plan also covers the per-head norms, but it sums their accumulated gradient again with
 # every micro-batch. `Sharding.finish_gradients` sums it once.
@@ -30,6 +30,10 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def layers_of(module: Module) -> list[Module]:
+    return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
 class Sharding:
     """This process's place among the ranks. With one rank, every method is trivial."""
 
@@ -42,52 +46,82 @@ class Sharding:
             self._mesh = init_device_mesh(device.type, (self.dp, self.tp), mesh_dim_names=("dp", "tp"))
 
     def gather(self, value: Any) -> list[Any]:
-        """One value from each data-parallel rank."""
+        """Collect one value from each data-parallel rank."""
         values = [value] * self.dp
         if self.dp > 1:
             dist.all_gather_object(values, value, group=self._mesh["dp"].get_group())
         return values
 
-    def place(self, scorer: Scorer, trained: torch.dtype, frozen: torch.dtype) -> None:
-        """Cast, shard and move a layer at a time, so that no rank ever holds the whole model in fp32."""
-        check_tensor_parallel(scorer.model.config, self.tp, "parallelism.tensor_parallel_degree")
+    def first_problem(self, problem: str | None) -> str | None:
+        """Share what went wrong, so that all ranks raise or none: the rest would wait in a collective."""
+        problems = [problem] * self.ranks
+        if self.ranks > 1:
+            dist.all_gather_object(problems, problem)
+        return next(filter(None, problems), None)
+
+    def place(self, root: Any, dtype: torch.dtype, fp32: set[Parameter]) -> None:
+        """Cast, shard and move a layer at a time, so that no rank ever holds the whole model in fp32.
+
+        `root.model` is the transformers model. It computes in `dtype`, except for the `fp32` parameters.
+        """
+        check_tensor_parallel(root.model.config, self.tp, "parallelism.tensor_parallel_degree")
+        is_trained = any(parameter.requires_grad for parameter in root.parameters())
+
+        def cast(module: Module) -> None:
+            # Unlike `Module.to`, this leaves buffers alone: rotary frequencies need their precision.
+            for parameter in module.parameters():
+                # FSDP2 keeps a layer's frozen and trained parameters in one dtype.
+                is_master = parameter.requires_grad or (is_trained and self.ranks > 1)
+                stored = torch.float32 if is_master or parameter in fp32 else dtype
+                if parameter.dtype != stored:
+                    replacement = Parameter(parameter.detach().to(stored), parameter.requires_grad)
+                    torch.utils.swap_tensors(parameter, replacement)
+
         if self.ranks == 1:
-            _cast(scorer.to(self._device).parameters(), trained, frozen)
+            cast(root.to(self._device))
             return
         if self.tp > 1:
             from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
-            apply_tensor_parallelism(scorer.model, self._mesh["tp"], _PLAN)
-        policy = MixedPrecisionPolicy(param_dtype=scorer.dtype, reduce_dtype=torch.float32)
-        for module in [*scorer.layers, scorer]:
-            _cast(module.parameters(), trained, frozen)
-            fully_shard(module, mesh=self._mesh["dp"], mp_policy=policy)
+            apply_tensor_parallelism(root.model, self._mesh["tp"], _PLAN)
+        # FSDP2 computes a whole layer in one dtype, so every rank keeps these few small parameters whole.
+        for parameter in fp32:
+            parameter.data = parameter.data.to(self._device)
+        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+        for module in [*layers_of(root), root]:
+            cast(module)
+            fully_shard(module, mesh=self._mesh["dp"], mp_policy=policy, ignored_params=fp32)
 
-    def wrap_layers(self, scorer: Scorer) -> None:
-        for layer in scorer.layers:
+    def wrap_layers(self, root: Module) -> None:
+        """Apply `compile` and `activation_checkpointing` to each layer."""
+        for layer in layers_of(root):
             if self._config.compile:
                 layer.forward = torch.compile(layer.forward, dynamic=True)
             if self._config.activation_checkpointing:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
-    def finish_gradients(self, gradients: dict[str, Tensor]) -> float:
-        """Complete the gradients that each tensor-parallel rank has a part of, and return the global norm."""
+    def reshard(self, root: Module) -> None:
+        """Drop the weights that FSDP2 holds for a backward pass. With none to come, they would go stale."""
+        if isinstance(root, FSDPModule):
+            root.reshard()
+
+    def finish_gradients(self, parameters: dict[str, Parameter]) -> float:
+        """Complete the gradients that each rank has only a part of, and return the global norm."""
         squares = torch.zeros((), dtype=torch.float64, device=self._device)
-        for name, gradient in gradients.items():
-            flat = local(gradient).view(-1)
+        for name, parameter in parameters.items():
+            is_whole = self.ranks > 1 and not isinstance(parameter, DTensor)
+            if is_whole and any(self.gather(parameter.grad is not None)):
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                dist.all_reduce(parameter.grad.div_(self.ranks))  # the mean, as FSDP2 takes it
+            if parameter.grad is None:
+                continue
+            flat = local(parameter.grad).view(-1)
             if self.tp > 1 and name.endswith(("q_norm.weight", "k_norm.weight")):
                 dist.all_reduce(flat, group=self._mesh["tp"].get_group())
-            sharded_ways = sum(not p.is_replicate() for p in getattr(gradient, "placements", ()))
-            copies = 1 if sharded_ways > 1 else self.tp  # FSDP2 alone leaves one on each tensor-parallel rank
+            sharded_ways = sum(not p.is_replicate() for p in getattr(parameter.grad, "placements", ()))
+            # FSDP2 alone leaves a copy on each tensor-parallel rank.
+            copies = self.ranks if is_whole else 1 if sharded_ways > 1 else self.tp
             squares += sum(torch.dot(part, part) for part in flat.split(1 << 20)) / copies
         if self.ranks > 1:
             dist.all_reduce(squares)
         return squares.sqrt().item()
-
-
-def _cast(parameters: Iterable[torch.nn.Parameter], trained: torch.dtype, frozen: torch.dtype) -> None:
-    """Unlike `Module.to`, this leaves buffers alone: rotary frequencies need their precision."""
-    for parameter in parameters:
-        if parameter.dtype != (dtype := trained if parameter.requires_grad else frozen):
-            cast = torch.nn.Parameter(parameter.detach().to(dtype), parameter.requires_grad)
-            torch.utils.swap_tensors(parameter, cast)

@@ -4,7 +4,7 @@ import json
 import os
 import secrets
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any, cast
@@ -30,7 +30,7 @@ logger = get_logger(__name__)
 
 
 class Publisher:
-    """One on each trainer rank. Under torch.distributed, all ranks call `publish` together."""
+    """Writes weight versions to the store. Each trainer rank has one, and all call `publish` together."""
 
     def __init__(
         self,
@@ -59,8 +59,12 @@ class Publisher:
         tensors: Mapping[str, torch.Tensor],
         dtype: torch.dtype | None = torch.bfloat16,
         metadata: dict[str, Any] | None = None,
+        uncast: Collection[str] = (),
     ) -> Manifest:
-        """Store a copy of `tensors`, with floats cast to `dtype` if given. `metadata` is JSON data."""
+        """Store a copy of `tensors`, and any JSON `metadata`.
+
+        Floats are cast to `dtype`, if one is given, except for the tensors named in `uncast`.
+        """
         ranks = self._ranks = self._ranks or Ranks()
         held: dict[str, dict[Box, torch.Tensor]] = {}
 
@@ -68,7 +72,8 @@ class Publisher:
             offers = {}
             for name, tensor in tensors.items():
                 held[name] = local_boxes(name, tensor)
-                stored = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+                is_cast = tensor.is_floating_point() and name not in uncast
+                stored = dtype if dtype and is_cast else tensor.dtype
                 offers[name] = Offer(stored, tuple(tensor.shape), list(held[name]))
             return checked_version(version), offers
 
@@ -85,7 +90,7 @@ class Publisher:
         return manifest
 
     async def close(self) -> None:
-        """The versions stay. They go when the store does."""
+        """Free this rank's resources. The versions stay for as long as the store does."""
         if self._ranks:
             self._ranks.close()
         Region.map.cache_clear()

@@ -3,15 +3,18 @@
 import asyncio
 
 import pytest
+import torch
 
 from forge.actors.generator import Generator
 from forge.actors.reference_model import ReferenceModel
 from forge.controller.provisioner import shutdown
-from forge.errors import DataError
+from forge.errors import DataError, TrainingError
+from forge.rl.losses import StepTotals
 from forge.types import Episode
-from tests.episodes import random_episodes
+from tests import oracle
+from tests.episodes import random_episodes, random_pairs, weighted_episodes
 from tests.oracle import assert_sampled_from, logprobs, reference_model
-from tests.trainers import OpenTrainer, assert_same_tensors
+from tests.trainers import OpenTrainer, assert_same_tensors, save_mixture
 
 slow, gpu = pytest.mark.slow, pytest.mark.gpu
 
@@ -20,6 +23,31 @@ slow, gpu = pytest.mark.slow, pytest.mark.gpu
 async def _stop_everything():
     yield
     await shutdown()
+
+
+def fails_on_one_rank(batch, totals):
+    if 7 in batch.advantages:
+        raise ValueError("seven")
+    return batch.logprobs.sum()
+
+
+async def check_the_verbs(trainer, model):
+    """Compare with plain transformers, at a rate of 0 so that the weights stay."""
+    episodes, pairs = weighted_episodes(0), random_pairs(0)
+    with pytest.raises(TrainingError, match="ValueError: seven"):
+        await trainer.forward_backward.call([*episodes, Episode([259], [6] * 70, None, 7)], fails_on_one_rank)
+    for half in (episodes[:3], episodes[3:]):
+        await trainer.forward_backward.call(half, "cross_entropy", StepTotals.of(episodes))
+    metrics = await trainer.forward_backward.call_one(pairs, "dpo")
+    assert metrics["loss"] == pytest.approx(oracle.dpo(model, pairs).item(), rel=1e-4)
+    for episode, values in zip(episodes, await trainer.logprobs.call_one(episodes), strict=True):
+        assert [value for value in values if value] == pytest.approx(
+            oracle.trained_logprobs(model, episode).tolist(), abs=1e-4
+        )
+    norm = (await trainer.optim_step.call_one(lr=0))["grad_norm"]
+    expected = oracle.gradients(model, oracle.cross_entropy(model, episodes) + oracle.dpo(model, pairs))
+    unclipped = {name: max(norm, 1) * value for name, value in (await trainer.gradients.call_one()).items()}
+    assert_same_tensors(unclipped, expected, atol=2e-5)
 
 
 @pytest.mark.parametrize(
@@ -55,14 +83,22 @@ async def test_any_layout_equals_one_rank(tiny_model, tmp_path, procs, tp, gener
         Generator.options(generator_tp, **placement).as_service("pytorch", engine_args),
     )
     lonely = [Episode([5, 6], [7, 8], None, 1.0)]  # leaves a rank with nothing to do
-    for batch in (random_episodes(0), lonely):
-        expected = await one.train_step.call_one(batch)
-        for metrics in (await many.train_step.call(batch)).values():
+    useless = [Episode([5], [token] * 3, None, 0.0) for token in (6, 7)]
+    await asyncio.gather(*(check_the_verbs(trainer, reference_model(folder)) for trainer in (one, many)))
+    for batch in (random_episodes(0), lonely + useless, useless):
+        expected = await one.evaluate.call_one(batch)
+        assert await many.evaluate.call_one(batch) == pytest.approx(expected, rel=1e-4, abs=1e-6)
+        expected = await one.forward_backward.call_one(batch)
+        for metrics in (await many.forward_backward.call(batch)).values():
             assert metrics == pytest.approx(expected, rel=1e-4, abs=1e-6)
+        await many.logprobs.call(lonely)  # must not leave weights behind that the update then misses
+        expected = await one.optim_step.call_one()
+        assert await many.optim_step.call_one() == pytest.approx(expected, rel=1e-4, abs=1e-6)
         assert_same_tensors(await many.gradients.call_one(), await one.gradients.call_one(), atol=1e-5)
     assert_same_tensors(await many.weights.call_one(), await one.weights.call_one(), atol=1e-5)
-    with pytest.raises(DataError, match="outside the model's"):
-        await many.train_step.call([*lonely, Episode([5], [999], None, 1.0)])
+    for bad, message in [(Episode([5], [999], None, 1.0), "outside the model's"), ({}, "list of forge")]:
+        with pytest.raises(DataError, match=message):
+            await many.train_step.call([*lonely, bad])
 
     await many.push_weights.call(1)
     await policy.update_weights.fanout(1)
@@ -72,9 +108,9 @@ async def test_any_layout_equals_one_rank(tiny_model, tmp_path, procs, tp, gener
 
     await many.save_checkpoint.call()
     episodes = [Episode(c.prompt_ids, c.token_ids, c.logprobs, 1.0) for c in completions]
-    assert (await many.train_step.call(episodes))[0]["logprob_gap"] < 1e-4
+    assert (await many.train_step.call_one(episodes))["logprob_gap"] < 1e-4
     await one.train_step.call(random_episodes(1))  # so that loading has something to undo
-    await one.load_checkpoint.call(str(tmp_path / "step-00000002"))
+    await one.load_checkpoint.call(str(tmp_path / "step-00000004"))
     await one.train_step.call(episodes)
     assert_same_tensors(await one.weights.call_one(), await many.weights.call_one(), atol=1e-5)
 
@@ -102,3 +138,31 @@ async def test_fsdp_in_bf16_follows_one_rank(tiny_model, more):
         metrics = (await two.train_step.call(random_episodes(step)))[0]
         assert metrics["loss"] == pytest.approx(expected["loss"], abs=0.01)
         assert metrics["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.1)
+
+
+@slow
+async def test_fp32_parameters_stay_fp32_under_fsdp(tmp_path):
+    folder = save_mixture(tmp_path, "ernie4_5_moe", torch.bfloat16)
+    settings = {"dtype": "bfloat16", "micro_batch_tokens": 1, "optimizer": {"lr": 1e-3, "weight_decay": 0.1}}
+    one, two = await asyncio.gather(*(OpenTrainer.options(n).as_actor(folder, **settings) for n in (1, 2)))
+    episodes = random_episodes(0)
+    for actual, expected in zip(*[await t.logprobs.call_one(episodes) for t in (two, one)], strict=True):
+        assert actual == pytest.approx(expected, abs=1e-5)
+    assert await two.train_step.call_one(episodes) == pytest.approx(
+        await one.train_step.call_one(episodes), rel=1e-4
+    )
+    assert_same_tensors(await two.gradients.call_one(), await one.gradients.call_one(), atol=1e-5)
+    assert await two.pushed_dtypes.call_one(1) == await one.pushed_dtypes.call_one(2)
+
+
+@slow
+async def test_lora_on_two_ranks_has_one_ranks_gradient(tiny_model):
+    settings = {"dtype": "float32", "lora": {"r": 4}, "optimizer": {"lr": 1e-3, "eps": 1e-4}}
+    one, two = await asyncio.gather(
+        *(OpenTrainer.options(n).as_actor(tiny_model(), micro_batch_tokens=60, **settings) for n in (1, 2))
+    )
+    for batch, loss in [(weighted_episodes(0), "cross_entropy"), (random_pairs(0), "dpo")]:
+        expected = await one.forward_backward.call_one(batch, loss)
+        assert await two.forward_backward.call_one(batch, loss) == pytest.approx(expected, rel=1e-4)
+        await asyncio.gather(one.optim_step.call(), two.optim_step.call())
+        assert_same_tensors(await two.gradients.call_one(), await one.gradients.call_one(), atol=1e-5)

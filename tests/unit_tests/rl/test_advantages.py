@@ -5,6 +5,7 @@ import pytest
 from forge.errors import ConfigError, TrainingError
 from forge.rl.advantages import advantage_function
 from forge.rl.config import LossConfig
+from forge.types import Episode, Group, Sample
 from forge.util.schema import parse
 
 LOSSES = ["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"]
@@ -53,3 +54,17 @@ def test_own_advantage_is_used_and_checked(tmp_path):
 def test_a_mistyped_name_suggests_the_right_one(values, hint):
     with pytest.raises(ConfigError, match=f"Did you mean '{hint}'"):
         parse(LossConfig, values)
+
+
+def test_own_advantage_may_ask_for_the_samples_and_answer_per_token():
+    def sample(reward, length):
+        return Sample("", reward=reward, sequences=[Episode([1], [2] * length, None, 0.0)])
+
+    def discounted(rewards, samples):
+        return [[r / 2**i for i in range(len(s.token_ids))] for r, s in zip(rewards, samples, strict=True)]
+
+    group = Group(None, [sample(1, 2), sample(None, 5), sample(4, 1)])
+    assert advantage_function(LossConfig(name="dr_grpo"))(group) == [-1.5, 1.5]
+    assert advantage_function(LossConfig(advantage=discounted))(group) == [[1, 0.5], [4]]
+    with pytest.raises(TrainingError, match="one for each of the sample's token_ids"):
+        advantage_function(LossConfig(advantage=lambda rewards: [[1], [1]]))(group)

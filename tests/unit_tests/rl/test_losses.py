@@ -14,7 +14,7 @@ LOSSES = ["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"]
 LENGTHS = [5, 1, 3, 4, 2, 5]
 ADVANTAGES = [1.5, -0.7, 0.0, -1.2, 0.4, 0.9]
 TOTALS = StepTotals(sequences=len(LENGTHS), tokens=sum(LENGTHS), max_tokens=8)
-CLIP = {"dapo": (0.8, 1.28), "gspo": (1 - 3e-4, 1 + 4e-4), "cispo": (0, 5), "rloo": (0, 5)}
+CLIP = {"dapo": (0.8, 1.28), "gspo": (0.95, 1.05), "cispo": (0, 5), "rloo": (0, 5)}
 
 
 def draw(seed, spread):
@@ -73,7 +73,7 @@ def test_value_and_gradient_match_the_formula(name, beta):
         expected_loss, expected_gradient, clipped = by_hand(name, *draw(seed, spread), beta)
         assert loss == pytest.approx(expected_loss)
         assert gradient[batch.mask].tolist() == pytest.approx(expected_gradient)
-        assert stats["clipped"] == clipped
+        assert stats["clip_fraction"] == (clipped, TOTALS.tokens)
         ever_clipped += clipped
     assert ever_clipped
 
@@ -91,7 +91,7 @@ def test_micro_batches_add_up(name):
     parts = [evaluate(make_batch(*values, rows), name=name, beta=0.1) for rows in (slice(1), slice(1, 6))]
     assert sum(part[0] for part in parts) == pytest.approx(whole)
     torch.testing.assert_close(torch.cat([part[1] for part in parts]), gradient)
-    torch.testing.assert_close(sum(part[2]["kl"] for part in parts), stats["kl"])
+    assert sum(part[2]["kl"].total for part in parts) == pytest.approx(stats["kl"].total)
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -123,7 +123,7 @@ def test_the_importance_cap_truncates_the_weight_and_keeps_the_gradient():
 
 def test_clip_bounds_can_be_set():
     batch = make_batch(*draw(3, 0.3))
-    assert evaluate(batch, name="gspo", clip_low=1, clip_high=100)[2]["clipped"] == 0
+    assert evaluate(batch, name="gspo", clip_low=1, clip_high=100)[2]["clip_fraction"].total == 0
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -141,14 +141,7 @@ def test_own_loss_is_used_and_checked(tmp_path):
     )
     values = draw(5, 0.3)
     loss, _, stats = evaluate(make_batch(*values, padding=math.nan), name=f"{file}:nll", beta=0.5)
-    assert loss == pytest.approx((0.5 * stats["kl"].item() - sum(map(sum, values[0]))) / 20)
+    assert loss == pytest.approx((0.5 * stats["kl"].total - sum(map(sum, values[0]))) / 20)
     assert not Objective(LossConfig(name=f"{file}:nll")).skips_zero_advantage
     with pytest.raises(TrainingError, match="scalar tensor"):
         evaluate(make_batch(*values), name=f"{file}:per_token")
-
-
-def test_kl_needs_reference_logprobs():
-    batch = make_batch(*draw(0, 0.3))
-    batch.ref_logprobs = None
-    with pytest.raises(TrainingError, match="ref_logprobs"):
-        evaluate(batch, beta=0.1)
