@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from forge.cli import check, doctor, evaluate, init, report, run, worker
+from forge.cli import check, doctor, evaluate, export, init, report, run, worker
 from forge.cli.signals import Interrupted
 from forge.errors import ForgeError
 from forge.util.text import printable
@@ -16,6 +16,7 @@ COMMANDS = {
     "check": check,
     "run": run,
     "eval": evaluate,
+    "export": export,
     "report": report,
     "doctor": doctor,
     "worker": worker,
@@ -46,7 +47,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status. An error that Forge raises on purpose is shown without a traceback."""
+    """Run a command and return its exit status. Forge's own errors are shown without a traceback."""
     args = parse_arguments(argv)
     try:
         return COMMANDS[args.command].run(args) or 0

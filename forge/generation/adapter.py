@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from forge.errors import WeightsError
+from forge.models import lora
 from forge.models.loading import load_model, named_weights
 
 
@@ -20,8 +21,11 @@ class MergedAdapter:
     def check(self, expected: dict[str, torch.Tensor]) -> None:
         for module in {name.rpartition(".")[0] for name in self.snapshot.specs}:
             a, b = (self.snapshot.specs[f"{module}.lora_{half}"].shape for half in "AB")
-            shape = (a[1], b[0]) if self.snapshot.metadata["lora"]["transposed"] else (b[0], a[1])
-            if (weight := expected.get(f"{module}.weight")) is None or weight.shape != shape:
+            weight, transposed = (
+                expected.get(f"{module}.weight"),
+                self.snapshot.metadata["lora"]["transposed"],
+            )
+            if weight is None or not lora.fits(weight.shape, a, b, transposed):
                 raise WeightsError(
                     f"The adapter for {module} doesn't fit {self.folder}. "
                     "Give the trainer and the generator the same model."
@@ -32,10 +36,9 @@ class MergedAdapter:
         module = name.removesuffix(".weight")
         if f"{module}.lora_A" not in self.snapshot.specs:
             return base
-        lora = self.snapshot.metadata["lora"]
-        a, b = (self.snapshot.tensor(f"{module}.lora_{half}").float() for half in "AB")
-        left, right = (a.T, b.T) if lora["transposed"] else (b, a)
-        return torch.addmm(base.float(), left, right, alpha=lora["scaling"])
+        settings = self.snapshot.metadata["lora"]
+        a, b = (self.snapshot.tensor(f"{module}.lora_{half}") for half in "AB")
+        return lora.weight_update(a, b, settings["scaling"], settings["transposed"]).add_(base)
 
 
 @functools.lru_cache(maxsize=1)

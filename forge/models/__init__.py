@@ -1,1 +1,1 @@
-"""Loading transformers models, and the attention that generation and training share."""
+"""Finding, checking, loading and exporting models, and the attention that generation and training share."""

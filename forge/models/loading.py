@@ -1,6 +1,8 @@
 """Load a causal language model and its tokenizer, and read the facts that Forge needs from its config."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +10,10 @@ import torch
 import transformers
 
 from forge.errors import ConfigError
+from forge.models.stop_tokens import end_of_turn_ids
 
-TUNED_FAMILIES = ("llama", "qwen2", "qwen3")
+PREFIX_TREE_FAMILIES = ("llama", "qwen2", "qwen3")
+SAMPLE_TEXT = "The answer is 42.\nSo x = (6 * 7), isn't it?"
 
 # transformers patches global state while it builds a model, and local actors are threads of one process.
 _building = threading.Lock()
@@ -35,8 +39,26 @@ def load_model_config(folder: str, trust_remote_code: bool = False) -> Any:
 
 
 def load_tokenizer(folder: str, trust_remote_code: bool = False) -> Any:
+    """The model's tokenizer. Where the class that it declares garbles text, `tokenizer.json` alone counts.
+
+    transformers rebuilds a tokenizer by its class, and knows the wrong declarations only by their Hub ids.
+    """
     # Otherwise Mistral's models lose their chat template wherever vLLM has installed mistral_common.
-    return _load(transformers.AutoTokenizer, folder, trust_remote_code, mistral_format=False)
+    declared = _load(transformers.AutoTokenizer, folder, trust_remote_code, mistral_format=False)
+    if round_trip(declared) != SAMPLE_TEXT and Path(folder, "tokenizer.json").exists():
+        as_saved = _load(transformers.PreTrainedTokenizerFast, folder, trust_remote_code)
+        if round_trip(as_saved) == SAMPLE_TEXT:
+            as_saved.overrules_declared_class = True  # so that an export declares this one
+            return as_saved
+    return declared
+
+
+def round_trip(tokenizer: Any) -> str:
+    """What is left of `SAMPLE_TEXT` once it has been encoded and decoded."""
+    try:
+        return tokenizer.decode(tokenizer.encode(SAMPLE_TEXT, add_special_tokens=False)).strip()
+    except Exception:  # what the tokenizers library raises for a word that it has no token for
+        return ""
 
 
 def load_model(folder: str, dtype: torch.dtype | str, trust_remote_code: bool = False) -> Any:
@@ -61,11 +83,12 @@ def load_model(folder: str, dtype: torch.dtype | str, trust_remote_code: bool = 
     return model.eval()
 
 
-def load_skeleton(folder: str, trust_remote_code: bool = False) -> Any:
+def load_skeleton(folder: str, trust_remote_code: bool = False, dtype: torch.dtype | None = None) -> Any:
     """The model's names and shapes, with no memory behind them."""
     config = load_model_config(folder, trust_remote_code)
-    with _building, torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    options = {"trust_remote_code": trust_remote_code} | ({"dtype": dtype} if dtype else {})
+    with _loading(folder), torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config, **options)
 
 
 def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -86,7 +109,7 @@ def as_stored(model: Any, name: str, tensor: torch.Tensor) -> dict[str, torch.Te
 def supports_prefix_tree(config: Any) -> bool:
     """Whether the fast paths apply: a known family, with full attention and fixed rotary frequencies."""
     return (
-        config.model_type in TUNED_FAMILIES
+        config.model_type in PREFIX_TREE_FAMILIES
         and config.hidden_act == "silu"
         and "sliding_attention" not in (getattr(config, "layer_types", None) or ())
         and config.rope_parameters["rope_type"] in ("default", "linear", "llama3", "yarn")
@@ -114,17 +137,33 @@ def context_length(config: Any, limit: int | None = None) -> int:
 
 
 def eos_token_ids(folder: str, config: Any, tokenizer: Any) -> frozenset[int]:
-    """Chat models often have several, and the three places that name them disagree."""
-    sources = [config.get_text_config(), tokenizer]
+    """The tokens that end a reply: all that the two configs, the tokenizer and its chat template name."""
+    sources = [config, config.get_text_config(), tokenizer]
     if Path(folder, "generation_config.json").exists():
-        sources.append(transformers.GenerationConfig.from_pretrained(folder))
-    found = [getattr(source, "eos_token_id", None) for source in sources]
-    return frozenset(i for ids in found if ids is not None for i in (ids if isinstance(ids, list) else [ids]))
+        with _loading(folder):
+            sources.append(transformers.GenerationConfig.from_pretrained(folder))
+    named = [i for source in sources for i in token_id_list(getattr(source, "eos_token_id", None))]
+    if wrong := [i for i in named if not isinstance(i, int)]:
+        raise ConfigError(f"An eos_token_id in {folder} is {wrong[0]!r}. Make it the token's number.")
+    return frozenset(named) | end_of_turn_ids(tokenizer)
+
+
+def token_id_list(setting: Any) -> list[int]:
+    """A setting such as `eos_token_id`, which may be one id, several or none."""
+    return [] if setting is None else list(setting) if isinstance(setting, list | tuple) else [setting]
 
 
 def _load(kind: Any, folder: str, trust_remote_code: bool, **options: Any) -> Any:
+    with _loading(folder):
+        return kind.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
+
+
+@contextlib.contextmanager
+def _loading(folder: str) -> Iterator[None]:
     try:
         with _building:
-            return kind.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"Can't load the model in {folder}: {error}") from error
+            yield
+    except Exception as error:  # a malformed file makes transformers raise all kinds
+        cause = str(error) if isinstance(error, OSError | ValueError) else f"{type(error).__name__}: {error}"
+        cause = cause.partition("\nModel type should be one of")[0]  # hundreds of names follow
+        raise ConfigError(f"Can't load the model in {folder}: {cause}") from error

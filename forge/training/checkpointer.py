@@ -1,11 +1,11 @@
 """Save and restore a training engine, on any number of ranks."""
 
-import os
+import json
 import shutil
-import warnings
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,22 +14,25 @@ from torch import Tensor
 
 from forge.errors import CheckpointError
 from forge.models import checkpoint_folder
-from forge.models.loading import named_weights
+from forge.models.files import flush
 from forge.training.engine import TrainingEngine
+from forge.training.export import check_export, describe_base, trained_weights
 from forge.util.device import get_torch_device
 
-warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+T = TypeVar("T")
 
 
 class Checkpointer:
-    """Writes in the background, straight from the live tensors.
+    """Writes checkpoints in the background, straight from the live tensors.
 
     That needs no second copy of the state: the next forward and backward pass change none of it, and the
     next update waits until it has been read.
     """
 
     def __init__(self, engine: TrainingEngine) -> None:
+        check_export(engine)  # nothing is worth training or saving that could never become a model
         self._engine = engine
+        self._base = describe_base(engine)
         # Collectives from another thread need a group of their own.
         self._group = dist.new_group(backend="gloo") if engine.sharding.ranks > 1 else None
         self._thread = ThreadPoolExecutor(1, "checkpoint")
@@ -38,28 +41,31 @@ class Checkpointer:
         engine.before_update = self._wait_until_written
 
     def save(self, run: dict[str, Any]) -> None:
+        """Start to save the engine's state, with `run`. Its `id` says whose checkpoints may be removed."""
         self.wait()
-        step = self._engine.step
-        partial = checkpoint_folder.partial_path(Path(self._engine.config.checkpoint.folder), step)
+        try:
+            run = json.loads(json.dumps(run))  # a copy, which the caller can't change while it is written
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"The state saved with a checkpoint must be JSON: {error}.") from None
+        step, folder = self._engine.step, Path(self._engine.config.checkpoint.folder)
+        partial = self._on_every_rank(lambda: checkpoint_folder.partial_path(folder, step, run))[0]
         state = self._weights() | self._moments() | _random_states()
         self._written = self._thread.submit(self._write, state, partial)
         self._committed = self._thread.submit(self._commit, self._written, partial, step, run)
 
     def wait(self) -> None:
-        """Until the last save is safe on disk. Raises if it failed."""
+        """Wait until the last save is safe on disk. Raises if it failed."""
         committed, self._committed, self._written = self._committed, None, None
         if committed:
             committed.result()
 
     def load(self, path: Path, weights_only: bool = False) -> None:
+        """Verify a checkpoint, each rank its share of the files, and then restore it."""
         self.wait()
-        checkpoint = checkpoint_folder.read(path)
-        if any(file.stat().st_uid != os.getuid() for file in (path, path / ".metadata")):
-            raise CheckpointError(
-                f"{path} is another user's, and loading it could run code. Copy it if you trust it."
-            )
-        reader = dcp.FileSystemReader(path)
-        stored = reader.read_metadata().state_dict_metadata
+        path, sharding = path.expanduser(), self._engine.sharding
+        checkpoint = self._on_every_rank(lambda: checkpoint_folder.read_record(path))[0]
+        self._on_every_rank(lambda: checkpoint_folder.verify(checkpoint, sharding.rank, sharding.ranks))
+        stored = checkpoint_folder.read_metadata(path).state_dict_metadata
         state = self._weights()
         shapes = {
             name: getattr(entry, "size", None) for name, entry in stored.items() if name.startswith("model.")
@@ -69,6 +75,7 @@ class Checkpointer:
                 raise CheckpointError(f"{path} is from another model or LoRA set-up: '{name}' doesn't match.")
         if not weights_only:
             state |= self._moments() | {name: x for name, x in _random_states().items() if name in stored}
+        reader = dcp.FileSystemReader(path)
         dcp.load(state, storage_reader=reader, process_group=self._group, no_dist=not self._group)
         if not weights_only:
             self._engine.step = checkpoint.step
@@ -77,9 +84,7 @@ class Checkpointer:
                 get_torch_device().set_rng_state(state["random.cuda"])
 
     def _weights(self) -> dict[str, Tensor]:
-        engine = self._engine
-        weights = engine.adapters.weights() if engine.adapters else named_weights(engine.model)
-        return {f"model.{name}": tensor for name, tensor in weights.items()}
+        return {f"model.{name}": tensor for name, tensor in trained_weights(self._engine).items()}
 
     def _moments(self) -> dict[str, Tensor]:
         """AdamW makes its state at the first step, so a checkpoint from before that needs it made here."""
@@ -101,18 +106,29 @@ class Checkpointer:
             torch.cuda.set_device(self._engine.device)
         if self._engine.sharding.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
-        self._barrier()
+        if self._group:
+            dist.barrier(self._group)
         writer = dcp.FileSystemWriter(partial, sync_files=False)
         dcp.save(state, storage_writer=writer, process_group=self._group, no_dist=not self._group)
 
     def _commit(self, written: Future[None], partial: Path, step: int, run: dict[str, Any]) -> None:
+        rank = self._engine.sharding.rank
+
+        def seal_own_files() -> dict[str, str]:
+            own = [*partial.glob(f"__{rank}_*.distcp"), *([partial / ".metadata"] if rank == 0 else [])]
+            for file in own:
+                flush(file)
+            return {file.name: checkpoint_folder.checksum(file) for file in own}
+
+        def commit() -> None:
+            if rank == 0:
+                keep = self._engine.config.checkpoint.keep
+                checkpoint_folder.commit(partial, step, run, self._base, checksums, keep)
+
         try:
             written.result()
-            for file in partial.iterdir():
-                checkpoint_folder.flush(file)
-            self._barrier()
-            if self._engine.sharding.rank == 0:
-                checkpoint_folder.commit(partial, step, run, self._engine.config.checkpoint.keep)
+            checksums = {name: x for own in self._on_every_rank(seal_own_files) for name, x in own.items()}
+            self._on_every_rank(commit)
         except (OSError, dcp.CheckpointException) as error:
             free = shutil.disk_usage(next(p for p in partial.resolve().parents if p.exists())).free
             shutil.rmtree(partial, ignore_errors=True)
@@ -122,9 +138,20 @@ class Checkpointer:
                 f"free ({cause}). Earlier ones are intact: free some space, and run again."
             ) from None
 
-    def _barrier(self) -> None:
-        if self._group:
-            dist.barrier(self._group)
+    def _on_every_rank(self, function: Callable[[], T]) -> list[T]:
+        """Each rank's result. If one rank fails, all raise: the others would wait for it in a collective."""
+        if not self._group:
+            return [function()]
+        try:
+            own: T | Exception = function()
+        except Exception as error:
+            own = error
+        results: list[Any] = [None] * self._engine.sharding.ranks
+        dist.all_gather_object(results, own, group=self._group)
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        return results
 
 
 def _random_states() -> dict[str, Tensor]:

@@ -1,50 +1,99 @@
-"""Write the trained model as a Hugging Face folder."""
+"""Write a training engine's model as a Hugging Face folder."""
 
-import functools
-import shutil
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from forge.errors import CheckpointError
-from forge.models.loading import load_tokenizer
+from forge.models import files
+from forge.models.changes import Changes
+from forge.models.export import Original
+from forge.models.loading import named_weights
+from forge.models.resolve import pin_model
 from forge.training.engine import TrainingEngine
+
+_bases: weakref.WeakKeyDictionary[TrainingEngine, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def export_model(engine: TrainingEngine, folder: Path) -> None:
-    """Every rank calls this, and rank 0 writes. Weights stay fp32: bf16 would round small updates away."""
+    """Export in fp32, since bf16 would round small updates away. Every rank calls this, and rank 0 writes.
 
-    @functools.cache  # tied weights must stay one tensor
-    def whole(tensor: torch.Tensor) -> Any:
-        gathered = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-        kind = torch.float32 if gathered.is_floating_point() else gathered.dtype
-        return gathered.detach().to("cpu", kind) if engine.sharding.rank == 0 else None
-
-    model, config = engine.model, engine.config
-    state = {name: whole(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
+    Rank 0 asks for one tensor at a time, so no rank holds the whole model, or waits for a failed writer.
+    """
+    weights = trained_weights(engine)
     if engine.sharding.rank:
+        while isinstance(message := _from_first_rank(engine), str):
+            _gather(weights[message])
+        if message:
+            raise message
         return
-    partial = folder.with_name(folder.name + ".partial")
-    shutil.rmtree(partial, ignore_errors=True)
+
+    def read(name: str) -> Tensor:
+        _from_first_rank(engine, name)
+        return _gather(weights[name]).cpu()
+
+    config, failure = engine.config, None
     try:
-        if engine.adapters and config.lora and config.lora.export == "adapter":
-            is_hub_id = not Path(config.initial_model).expanduser().is_dir()  # and so works on any machine
-            base = config.initial_model.removeprefix("hf://") if is_hub_id else engine.folder
-            engine.adapters.save(str(partial), state, base)
-        else:
-            model.save_pretrained(
-                partial, state_dict=engine.adapters.merged(state) if engine.adapters else state
-            )
-            model.config.dtype = torch.float32  # it has noted the live model's, which LoRA keeps in bf16
-            model.config.save_pretrained(partial)
-        load_tokenizer(engine.folder, config.trust_remote_code).save_pretrained(partial)
-        for path in Path(engine.folder).glob("*processor_config.json"):  # of models that also take images
-            shutil.copyfile(path, partial / path.name)
-    except (OSError, SafetensorError) as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise CheckpointError(f"Can't write the model to {folder}: {error}. Free some space.") from error
-    shutil.rmtree(folder, ignore_errors=True)
-    partial.rename(folder)
+        original, changes = Original(Path(engine.folder), config.trust_remote_code), _changes(engine, read)
+        with files.replacing(folder) as draft:
+            if config.lora and config.lora.export == "adapter":
+                original.write_adapter(draft, changes, describe_base(engine)["model"], torch.float32)
+            elif config.lora and files.fingerprint(original.folder) != changes.base_fingerprint:
+                raise CheckpointError(
+                    f"The weights in {original.folder} have changed since training began, so the adapters "
+                    "can't be merged into them. Put the earlier ones back."
+                )
+            else:
+                original.write_model(draft, changes, torch.float32)
+    except Exception as error:
+        failure = error
+        raise
+    finally:
+        _from_first_rank(engine, failure)
+
+
+def check_export(engine: TrainingEngine) -> None:
+    """Raise now whatever `export_model` would, short of a full disk. This reads no weights."""
+    original = Original(Path(engine.folder), engine.config.trust_remote_code)
+    original.check(_changes(engine, trained_weights(engine).__getitem__))
+
+
+def trained_weights(engine: TrainingEngine) -> dict[str, Tensor]:
+    """All that training changes: the adapters, or else every weight."""
+    return engine.adapters.weights() if engine.adapters else named_weights(engine.model)
+
+
+def describe_base(engine: TrainingEngine) -> dict[str, Any]:
+    """The model that training started from, as it was when first asked: its name may later mean another."""
+    if engine not in _bases:
+        lora = engine.config.lora
+        _bases[engine] = {
+            "model": pin_model(engine.config.initial_model),
+            "weights": files.fingerprint(Path(engine.folder)),
+            "lora": lora and lora.model_dump(exclude={"export"}),
+        }
+    return _bases[engine]
+
+
+def _changes(engine: TrainingEngine, read: Callable[[str], Tensor]) -> Changes:
+    lora = engine.config.lora
+    shapes = {name: tuple(tensor.shape) for name, tensor in trained_weights(engine).items()}
+    settings = {"r": lora.r, "lora_alpha": lora.alpha} if lora else {}
+    return Changes("The trained model", shapes, read, settings, describe_base(engine)["weights"])
+
+
+def _gather(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _from_first_rank(engine: TrainingEngine, message: Any = None) -> Any:
+    box = [message]
+    if engine.sharding.ranks > 1:
+        dist.broadcast_object_list(box, src=0)
+    return box[0]

@@ -1,15 +1,18 @@
-"""Find a model's folder: on disk, in the Hugging Face cache, or by downloading it."""
+"""Fetch a model from the Hugging Face Hub, or from its cache."""
 
+import contextlib
+import importlib
 import json
-import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from forge.errors import ConfigError
 
 HUB_PREFIX = "hf://"
 _HUB_TIMEOUT = 15.0
 # A model's own code is fetched with it, and runs only with `trust_remote_code`.
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", "adapter_model.safetensors"]
 _WEIGHT_FILES = ["model*.safetensors"]
 # Other tools cache only part of a model, and so does an interrupted download. Without one of these, the model
 # would load and then get other prompts or stop elsewhere.
@@ -21,52 +24,84 @@ _NEEDED_IF_PUBLISHED = [
 ]
 
 
-def resolve_model(name: str, weights: bool = True) -> str:
-    """The local folder of a model given as a folder, a Hub id or `hf://` id.
+def resolve_model(name: str, weights: bool = True, trust_remote_code: bool = False) -> str:
+    """`forge.models.resolve.resolve_model`, under its earlier name."""
+    return importlib.import_module("forge.models.resolve").resolve_model(name, weights, trust_remote_code)
 
-    A complete copy in the cache is used without touching the network. With `weights=False`, only the config
-    and the tokenizer are needed.
-    """
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        if not (folder / "config.json").is_file():
-            raise ConfigError(f"The folder {folder} holds no model: it has no config.json.")
-        return str(folder.resolve())
+
+def download_model(name: str, weights: bool = True) -> str:
+    """The folder of a Hub model or adapter. A complete copy in the cache is used without the network."""
+    from huggingface_hub import errors, utils
+
     repo = name.removeprefix(HUB_PREFIX)
-    if folder.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo):
-        raise ConfigError(f"The model '{name}' is neither a folder nor a Hub id such as org/name.")
-    return _cached(repo, weights) or _download(repo, weights)
+    try:
+        utils.validate_repo_id(repo)
+    except errors.HFValidationError:
+        raise ConfigError(f"The model '{name}' is neither a folder nor a Hub id such as org/name.") from None
+    return cached_model(repo, weights) or _download(repo, weights)
 
 
-def _cached(repo: str, weights: bool) -> str | None:
+def cached_model(repo: str, weights: bool = True) -> str | None:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        folder = snapshot_download(repo, local_files_only=True, allow_patterns=_NEEDED_IF_PUBLISHED)
+        folder = Path(snapshot_download(repo, local_files_only=True, allow_patterns=_NEEDED_IF_PUBLISHED))
     except (errors.IncompleteSnapshotError, errors.LocalEntryNotFoundError):
         return None
-    except errors.HFValidationError as error:
-        raise ConfigError(f"The model '{repo}' is neither a folder nor a Hub id. {error}") from None
-    has_tokenizer = any(Path(folder).glob("tokenizer*"))
-    complete = (Path(folder) / "config.json").is_file() and has_tokenizer
-    return folder if complete and (not weights or _has_weights(Path(folder))) else None
+    return str(folder) if _is_usable(folder, weights, needs_tokenizer=True) else None
 
 
-def _has_weights(folder: Path) -> bool:
+def published_tensors(repo: str, revision: str) -> dict[str, Any]:
+    """Each tensor's `dtype` and `shape`, read from the headers on the Hub without downloading the rest."""
+    from huggingface_hub import errors, get_safetensors_metadata
+
+    with _explaining_failures(repo):
+        try:
+            published = get_safetensors_metadata(repo, revision=revision, timeout=_HUB_TIMEOUT)
+        except errors.NotASafetensorsRepoError:
+            raise _no_model(repo) from None
+    return {
+        name: tensor for file in published.files_metadata.values() for name, tensor in file.tensors.items()
+    }
+
+
+def _is_usable(folder: Path, weights: bool, needs_tokenizer: bool = False) -> bool:
+    """The library can vouch only for a copy whose file list it has cached, which older tools didn't."""
+    if (folder / "adapter_config.json").is_file():
+        return (folder / "adapter_model.safetensors").is_file()
+    if not (folder / "config.json").is_file() or (needs_tokenizer and not any(folder.glob("tokenizer*"))):
+        return False
     index = folder / "model.safetensors.index.json"
     shards = (
-        json.loads(index.read_text())["weight_map"].values() if index.is_file() else ["model.safetensors"]
+        json.loads(index.read_bytes())["weight_map"].values() if index.is_file() else ["model.safetensors"]
     )
-    return all((folder / shard).is_file() for shard in set(shards))
+    return not weights or all((folder / shard).is_file() for shard in set(shards))
 
 
 def _download(repo: str, weights: bool) -> str:
-    from huggingface_hub import errors, model_info, snapshot_download
+    from huggingface_hub import model_info, snapshot_download
 
     patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
-    try:
+    with _explaining_failures(repo):
         model_info(repo, timeout=_HUB_TIMEOUT)  # the download asks the same, but would wait for ever
         folder = snapshot_download(repo, allow_patterns=patterns, ignore_patterns="*/*")
+    if not _is_usable(Path(folder), weights):
+        raise _no_model(repo)
+    return folder
+
+
+def _no_model(repo: str) -> ConfigError:
+    return ConfigError(f"'{repo}' has no config.json and safetensors weights. Convert it with transformers.")
+
+
+@contextlib.contextmanager
+def _explaining_failures(repo: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except ConfigError:
+        raise
     except errors.GatedRepoError:
         raise ConfigError(
             f"The model '{repo}' is gated. Accept its terms on the Hugging Face Hub, then run: hf auth login"
@@ -87,8 +122,3 @@ def _download(repo: str, weights: bool) -> str:
             f"The model '{repo}' is neither a folder nor complete in the cache, and the Hugging Face Hub "
             f"didn't deliver it ({reason}). Check the name and the connection."
         ) from None
-    if not (Path(folder) / "config.json").is_file() or (weights and not _has_weights(Path(folder))):
-        raise ConfigError(
-            f"'{repo}' has no config.json and safetensors weights. Convert it with transformers."
-        )
-    return folder

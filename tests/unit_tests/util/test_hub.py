@@ -12,12 +12,9 @@ from huggingface_hub import constants
 from omegaconf import OmegaConf
 
 from forge.errors import ConfigError
+from forge.models.resolve import resolve_model
 from forge.util.config import resolve_hf_hub_paths
-from forge.util.hub import resolve_model
 
-CONFIG = (
-    "model: café\neval: {path: e.jsonl}\nrewards:\n  - fn: math\ntrainer:\n  model: ${model}\n  lr: 2e-5\n"
-)
 COMMIT = "a" * 40
 
 
@@ -95,7 +92,7 @@ class FakeHub(http.server.BaseHTTPRequestHandler):
 def test_downloads_take_only_what_is_needed_and_failures_are_explained(tmp_path):
     script = """
 import os
-from forge.util.hub import resolve_model
+from forge.models.resolve import resolve_model
 for name, weights in [("model", False), ("model", True), ("missing", True), ("gated", True), ("down", True)]:
     try:
         print(*sorted(os.listdir(resolve_model("org/" + name, weights))))

@@ -1,0 +1,60 @@
+"""Write a run's model, a checkpoint or an adapter as a Hugging Face folder."""
+
+import argparse
+from pathlib import Path
+
+from forge.errors import ConfigError
+from forge.util.text import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a run's folder, a checkpoint, a model or adapter folder, or a Hub id"
+    )
+    parser.add_argument("folder", metavar="FOLDER", help="a new or empty folder")
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="by default float32, or for a whole model what it is stored in",
+    )
+    parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, unmerged")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run code that ships with the model")
+
+
+def run(args: argparse.Namespace) -> None:
+    from forge.models import files, resolve
+
+    folder = Path(args.folder).expanduser()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ConfigError(f"{folder} already holds something. Choose a new or empty folder, or delete it.")
+    source = resolve.locate(_with_adapter(args.model) if args.adapter else args.model)
+
+    import torch
+
+    from forge.models.check import check_model
+    from forge.models.export import Original
+
+    check_model(source.name, args.trust_remote_code)
+    changes = source.changes() if source.base else None
+    if args.adapter and not (changes and changes.lora):
+        raise ConfigError(f"{source.name} holds whole weights, and no LoRA adapter. Leave out --adapter.")
+    base = resolve.whole_model(source.base or source, args.trust_remote_code)
+    if changes:
+        resolve.check_base(source, changes, base)
+    original = Original(resolve.without_weights(source), args.trust_remote_code, files.stored_tensors(base))
+    dtype = getattr(torch, args.dtype or "float32")
+    with files.replacing(folder) as draft:
+        if args.adapter and changes and source.base:
+            original.write_adapter(draft, changes, source.base.name, dtype)
+        else:
+            original.write_model(draft, changes, dtype if changes or args.dtype else None)
+    print(f"Wrote {printable(source.name)} to {printable(str(folder))}")
+
+
+def _with_adapter(name: str) -> str:
+    """A run that exported its model merged still has the adapter in its checkpoints."""
+    from forge.models import files, resolve
+
+    run = Path(name).expanduser()
+    checkpoint = resolve.newest_checkpoint(run) if (run / "model" / files.CONFIG).exists() else None
+    return str(checkpoint or name)

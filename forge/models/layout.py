@@ -1,0 +1,121 @@
+"""Which tensors of a model's files make which of its weights.
+
+Loading renames some tensors, stacks a mixture's experts and leaves others out, such as a vision tower. This
+works that out from names and shapes alone, with transformers' own rules, and can go back.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
+
+from forge.errors import ConfigError
+from forge.models.files import StoredTensor
+
+
+@dataclass
+class Link:
+    """Weights of the model, and the stored tensors that they are made from."""
+
+    names: tuple[str, ...]
+    converted: bool
+    """Whether loading does more than rename."""
+    keys: list[str] = field(default_factory=list)
+
+
+class Layout:
+    def __init__(self, skeleton: Any, stored: dict[str, StoredTensor], origin: str) -> None:
+        """Raises unless the stored tensors give every weight of `skeleton`, and can be made from them."""
+        self.skeleton, self.stored, self._origin = skeleton, stored, origin
+        self.weights: dict[str, Tensor] = skeleton.state_dict(keep_vars=True)
+        self._names_by_tensor: dict[int, list[str]] = {}
+        for name, weight in self.weights.items():
+            self._names_by_tensor.setdefault(id(weight), []).append(name)
+
+        conversions = get_model_conversion_mapping(skeleton)
+        self._converters = [c for c in conversions if isinstance(c, WeightConverter)]
+        self._renamings = [c for c in conversions if not isinstance(c, WeightConverter)]
+        links: dict[tuple[str, ...], Link] = {}
+        self.unused: list[str] = []
+        for key in stored:
+            if link := self.link_of(key):
+                links.setdefault(link.names, link).keys.append(key)
+            else:
+                self.unused.append(key)
+        skeleton._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
+        self.links = list(links.values())
+
+        for link in self.links:
+            self._check(link)
+        loaded = {alias for link in self.links for name in link.names for alias in self.tied_names(name)}
+        self.optional = [name for name in self.weights if name not in loaded]
+        """Weights that the files lack, and that this family fills in by itself."""
+        if missing := _not_matching(self.optional, skeleton._keys_to_ignore_on_load_missing):
+            raise ConfigError(
+                f"{origin} has no weights for {', '.join(missing[:3])}. "
+                "Use a whole causal language model, with the config.json that belongs to it."
+            )
+
+    def link_of(self, key: str) -> Link | None:
+        """The weights that loading would make from a stored tensor of this name, if any."""
+        prefix = self.skeleton.base_model_prefix
+        name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self.weights)
+        if name not in self.weights:
+            return Link((key,), converted=False) if key in self.weights else None
+        if pattern is None:
+            return Link((name,), converted=False)
+        targets = [c.target_patterns for c in self._converters if pattern in c.source_patterns][-1]
+        return Link(tuple(name.replace(targets[0], target) for target in targets), converted=True)
+
+    def tied_names(self, name: str) -> list[str]:
+        """Every name of a weight, `name` included."""
+        return self._names_by_tensor[id(self.weights[name])]
+
+    def unexpected(self) -> list[str]:
+        """The unused tensors, less those that this family is known to leave out."""
+        known = [*(self.skeleton._keys_to_ignore_on_load_unexpected or ()), r"inv_freq$", r"position_ids$"]
+        return _not_matching(self.unused, known)
+
+    def to_stored(self, link: Link, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not link.converted:
+            return dict.fromkeys(link.keys, weights[link.names[0]])
+        prefix = self.skeleton.base_model_prefix + "."  # files may have it or not
+        keys = {key.removeprefix(prefix): key for key in link.keys}
+        reverted = revert_weight_conversion(self.skeleton, weights)
+        return {keys.get(key.removeprefix(prefix), key): tensor for key, tensor in reverted.items()}
+
+    def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
+        """What a weight is held in when the model is loaded in `dtype`. The skeleton must be in bf16."""
+        kept = self.weights[name].dtype == torch.float32 or not _not_matching(
+            [name], self.skeleton._get_dtype_plan(dtype)
+        )
+        return torch.float32 if kept else dtype
+
+    def _check(self, link: Link) -> None:
+        expected = self.to_stored(link, {name: self.weights[name].detach() for name in link.names})
+        fix = "Use the config.json that belongs to these weights."
+        for key in sorted({*expected, *link.keys}):
+            if key not in self.stored:
+                raise ConfigError(f"{self._origin} has no weights for {key}. {fix}")
+            if key not in expected:
+                raise ConfigError(f"{self._origin} holds {key}, which its config has no place for. {fix}")
+            stored, shape = self.stored[key], tuple(expected[key].shape)
+            if expected[key].is_floating_point() and stored.dtype not in ("F64", "F32", "F16", "BF16"):
+                raise ConfigError(
+                    f"{self._origin} is quantized: {key} is stored as {stored.dtype}. "
+                    "Use its bf16 or fp32 release."
+                )
+            if stored.shape != shape:
+                raise ConfigError(
+                    f"In {self._origin}, {key} has shape {list(stored.shape)}, but the config makes it "
+                    f"{list(shape)}. {fix}"
+                )
+
+
+def _not_matching(names: list[str], patterns: Iterable[str] | None) -> list[str]:
+    return [name for name in names if not any(re.search(pattern, name) for pattern in patterns or ())]

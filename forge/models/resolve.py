@@ -1,0 +1,201 @@
+"""From the name of a model to a folder that transformers can load.
+
+A name is a Hub id, a model's folder, an adapter's, a run's, or a checkpoint. An adapter or a checkpoint holds
+only changes to a base model, so it is made into a whole one, once, in the cache. Others are used as they lie.
+"""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from forge.errors import ConfigError
+from forge.models import checkpoint_folder, files
+from forge.models.cache import cached_folder
+from forge.util.hub import HUB_PREFIX, download_model
+from forge.util.logging import get_logger
+
+if TYPE_CHECKING:
+    from forge.models.changes import Changes
+
+_RUN_MARKER = "run.json"
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a name stands for."""
+
+    name: str
+    """A Hub id or an absolute path. For a run, it is the path of its model or checkpoint."""
+    folder: Path
+    """For a Hub id, the weights may not be there yet."""
+    base: "Source | None" = None
+    """The model that an adapter or a checkpoint changes."""
+
+    @property
+    def is_on_hub(self) -> bool:
+        return not Path(self.name).is_absolute()
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.base is not None and (self.folder / files.ADAPTER_CONFIG).exists()
+
+    def changes(self) -> "Changes":
+        from forge.models import changes  # imports torch
+
+        return (changes.from_adapter if self.is_adapter else changes.from_checkpoint)(self.folder)
+
+
+def resolve_model(name: str, weights: bool = True, trust_remote_code: bool = False) -> str:
+    """The local folder of a model. With `weights=False`, only its config and tokenizer need be there.
+
+    `trust_remote_code` matters only where changes are merged into a model that ships its own code.
+    """
+    source = locate(name)
+    return str(whole_model(source, trust_remote_code) if weights else without_weights(source))
+
+
+def pin_model(name: str) -> str:
+    """A name for the same model in any working directory, which doesn't move on with a run's checkpoints."""
+    return locate(name).name
+
+
+def locate(name: str, dependents: tuple[Path, ...] = ()) -> Source:
+    """Follow a name to its files, and to those of its base. Only a Hub model's small files are downloaded."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        folder = _model_in(folder.resolve())
+        name = str(folder)
+    elif folder.exists() or not name:
+        raise ConfigError(f"The model '{name}' is neither a folder nor a Hub id such as org/name.")
+    else:
+        folder, name = Path(download_model(name, weights=False)), name.removeprefix(HUB_PREFIX)
+    if folder in dependents:
+        raise ConfigError(f"{folder} names itself as its base model. Name the model that it was trained on.")
+
+    if (folder / files.ADAPTER_CONFIG).exists():
+        if any((folder / weights).exists() for weights in (files.WEIGHTS, files.INDEX)):
+            return Source(name, folder, Source(name, folder))  # as in transformers, it applies to these
+        bases, trained_on = (
+            [files.read_json(folder / files.ADAPTER_CONFIG).get("base_model_name_or_path")],
+            None,
+        )
+    elif (folder / files.CONFIG).exists():
+        return Source(name, folder)
+    else:
+        record = checkpoint_folder.read_record(folder)
+        bases = [record.base.get("model"), record.run.get("model_path"), record.run.get("model")]
+        trained_on = record.base.get("weights")
+    base = _find_base(folder, [base for base in bases if base and isinstance(base, str)], trained_on)
+    try:
+        return Source(name, folder, locate(base, (*dependents, folder)))
+    except ConfigError as error:
+        raise ConfigError(f"{folder} needs the model that it was trained from. {error}") from None
+
+
+def newest_checkpoint(run: Path) -> Path | None:
+    """The newest intact checkpoint of a run, or in a folder of checkpoints."""
+    checkpoint = checkpoint_folder.latest(run / "checkpoints" if (run / _RUN_MARKER).exists() else run)
+    return checkpoint.path if checkpoint else None
+
+
+def whole_model(source: Source, trust_remote_code: bool) -> Path:
+    if not source.base:
+        return Path(download_model(source.name)) if source.is_on_hub else source.folder
+    base = whole_model(source.base, trust_remote_code)
+
+    def build(folder: Path) -> None:
+        import torch
+
+        from forge.models.export import Original
+
+        get_logger(__name__).info("Making a whole model of %s.", source.name)
+        changes = source.changes()
+        check_base(source, changes, base)
+        original = Original(without_weights(source), trust_remote_code, files.stored_tensors(base))
+        original.write_model(folder, changes, torch.float32)
+
+    return cached_folder("whole", _identity(source.folder, base), build)
+
+
+def without_weights(source: Source) -> Path:
+    """A folder with the model's config and tokenizer. An adapter's own tokenizer replaces its base's."""
+    if not source.base:
+        return source.folder
+    base = without_weights(source.base)
+    patterns = (*files.TOKENIZER_FILES, files.GENERATION_CONFIG)
+    own = {
+        n: path for n, path in files.companion_files(source.folder).items() if files.matches(path, patterns)
+    }
+    if not own:
+        return base
+
+    def build(folder: Path) -> None:
+        inherited = files.companion_files(base)
+        if any(files.matches(path, files.VOCABULARY_FILES) for path in own.values()):
+            inherited = {
+                n: path for n, path in inherited.items() if not files.matches(path, files.TOKENIZER_FILES)
+            }
+        for name, path in (inherited | own).items():
+            files.copy(path, folder / name)
+
+    return cached_folder("small", _identity(source.folder, base), build)
+
+
+def check_base(source: Source, changes: "Changes", base: Path) -> None:
+    """An adapter merged into other weights than it was trained on would make a wrong model in silence."""
+    if changes.lora and changes.base_fingerprint not in (None, files.fingerprint(base)):
+        assert source.base
+        problem = f"{source.name} was trained on other weights than {source.base.name} now has."
+        if not source.is_adapter:
+            raise ConfigError(f"{problem} Put back the model that it was trained on.")
+        _announce(f"{problem} Check its base_model_name_or_path.")
+
+
+def _model_in(folder: Path) -> Path:
+    """The folder itself or, for a run, what stands for its model."""
+    own_files = (files.CONFIG, files.ADAPTER_CONFIG, checkpoint_folder.RECORD, ".metadata")
+    if any((folder / name).exists() for name in own_files):
+        return folder
+    is_run = (folder / _RUN_MARKER).exists()
+    if is_run and (folder / "model").is_dir():
+        return _model_in(folder / "model")
+    if checkpoint := newest_checkpoint(folder):
+        _announce(f"{folder} has no exported model, so its newest checkpoint is used: {checkpoint.name}.")
+        return checkpoint
+    if is_run:
+        raise ConfigError(f"The run in {folder} has neither a model nor a checkpoint there yet. Resume it.")
+    raise ConfigError(f"The folder {folder} holds no model: it has no config.json.")
+
+
+def _find_base(folder: Path, names: list[str], trained_on: str | None) -> str:
+    """The first of the recorded names that is a folder here, or else the first, which may be a Hub id.
+
+    A relative path is from where training started, which is usually above what it wrote. That is a guess, so
+    the folder must hold a model, and the very weights where their fingerprint is known.
+    """
+    if not names:
+        raise ConfigError(
+            f"{folder} doesn't say which model it was trained from. Give an adapter its "
+            "base_model_name_or_path; load a checkpoint with trainer.checkpoint.initial_load_path."
+        )
+    for path in (Path(name).expanduser() for name in names):
+        if path.is_absolute() and path.is_dir():
+            return str(path)
+        for guess in (place / path for place in (*folder.parents, Path.cwd())):
+            if (guess / files.CONFIG).exists() and trained_on in (None, files.fingerprint(guess)):
+                return str(guess)
+    if trained_on and Path(names[0]).is_dir():
+        raise ConfigError(
+            f"{folder} was trained from another {names[0]} than the one here. Run this beside it."
+        )
+    return names[0]
+
+
+def _identity(*folders: Path) -> object:
+    return [(str(folder), files.signature(folder)) for folder in folders]
+
+
+@functools.cache
+def _announce(notice: str) -> None:
+    get_logger(__name__).warning("%s", notice)
