@@ -117,9 +117,17 @@ class Sample:
         """Whether it ran out of tokens."""
         return self.stop_reason in ("length", "context")
 
-    def episodes(self, advantage: float) -> list["Episode"]:
-        """The sample as episodes to train on."""
-        return [replace(episode, advantage=advantage) for episode in self.sequences]
+    def episodes(self, advantage: float | list[float]) -> list["Episode"]:
+        """The sample as episodes to train on. `advantage` is a number, or one for each of `token_ids`."""
+        if not isinstance(advantage, list):
+            return [replace(episode, advantage=advantage) for episode in self.sequences]
+        if len(advantage) != len(self.token_ids):
+            raise ValueError(f"The sample has {len(self.token_ids)} tokens, but {len(advantage)} advantages.")
+        values, episodes = iter(advantage), []
+        for episode in self.sequences:
+            mask = episode.loss_mask or [True] * len(episode.token_ids)
+            episodes.append(replace(episode, advantage=[next(values) if chosen else 0.0 for chosen in mask]))
+        return episodes
 
 
 @dataclass

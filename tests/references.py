@@ -6,7 +6,7 @@ import typing
 
 from forge.controller.options import Options
 from forge.data.config import DatasetConfig
-from forge.recipes.config import RunConfig
+from forge.harness.config import RunConfig
 from forge.types import LauncherConfig
 from forge.util.schema import section_of
 from tests.surface import ADVERBS, ROOT, commands, default_of, fields, members, public_modules, signature

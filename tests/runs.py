@@ -34,6 +34,18 @@ REWARD = """
 def letters(prompt, response, target):
     return sum("a" <= character <= "z" for character in response) / 6
 """
+BEST_OF_N = """
+from forge.recipes import Recipe
+
+
+class BestOfN(Recipe):
+    async def batch(self, run, tasks):
+        groups = await run.sample(tasks)
+        best = [max(group.samples, key=lambda sample: sample.reward) for group in groups if group.samples]
+        run.log({"best/solved": sum(sample.reward > 0 for sample in best)})
+        return [episode for sample in best for episode in sample.episodes(advantage=1.0)]
+"""
+RECIPES = ["sft", "dpo", "distill"]
 
 
 class Project:
@@ -55,6 +67,15 @@ class Project:
     def use(self, source):
         """The import path of `fn` in this source."""
         return f"{self.write(f'own_{uuid.uuid4().hex[:8]}.py', source)}:fn"
+
+    def set_up(self, recipe, teacher):
+        """Write rows that suit a recipe, and return the overrides that choose it."""
+        if recipe == "dpo":
+            for name, count in (("train.jsonl", 40), ("eval.jsonl", 5)):
+                self.write_rows(
+                    name, [{"prompt": f"Say {i}", "chosen": "ab", "rejected": f"{i}"} for i in range(count)]
+                )
+        return [f"recipe={recipe}", "rewards=[]", *[f"recipe_args.teacher={teacher}"] * (recipe == "distill")]
 
     async def run(self, *overrides):
         await grpo.run(read_config(self.config, overrides))
@@ -108,6 +129,10 @@ class Project:
 
     def samples(self, split):
         return [sample for sample in read_samples(self.output) if sample["split"] == split]
+
+    def contents(self, output=None):
+        files = (path for path in Path(output or self.output).rglob("*") if path.is_file())
+        return {path: path.read_bytes() for path in files}
 
     def weights(self, output=None):
         return load_file(Path(output or self.output, "model", "model.safetensors"))

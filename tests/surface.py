@@ -11,7 +11,7 @@ from forge.cli import COMMANDS, build_parser
 from forge.controller import ForgeActor
 from forge.controller.endpoints import Declaration
 from forge.controller.handles import ActorEndpoint, ServiceEndpoint
-from forge.recipes.config import RunConfig
+from forge.harness.config import RunConfig
 from forge.util.schema import section_of
 
 ROOT = Path(__file__).parents[1]

@@ -1,18 +1,21 @@
-"""Try a config's data, rewards and placement, without loading any weights."""
+"""Try a config's model folder, data, rewards and placement, without loading any weights."""
 
 import argparse
 import asyncio
-import math
+import itertools
 import textwrap
+from collections import Counter
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from forge.cli import run as run_command
-from forge.errors import RewardError
+from forge.errors import ConfigError, RewardError
+from forge.types import Row, Sample
 from forge.util.text import printable, shorten
 
 if TYPE_CHECKING:
-    from forge.recipes.config import RunConfig
-    from forge.recipes.inputs import Prompts, Task
+    from forge.harness.plan import Plan
+    from forge.harness.tasks import TaskSet
 
 add_arguments = run_command.add_arguments
 
@@ -20,57 +23,107 @@ _MEASURED_ROWS = 2000
 
 
 def run(args: argparse.Namespace) -> None:
+    from forge.harness.plan import check_training, make_plan
     from forge.recipes.config import read_config
-    from forge.recipes.inputs import load_inputs
-    from forge.recipes.preflight import check_training
 
-    config = read_config(args.config, args.overrides)
-    training, held_out = load_inputs(config)
-    check_training(config)
+    plan = make_plan(read_config(args.config, args.overrides))
+    check_training(plan)
+    config = plan.config
 
-    from forge.recipes.estimate import estimate_memory
+    from forge.harness.estimate import estimate_memory
 
     _show("model", config.model)
-    tasks = _measure("data", training)
-    if held_out:
-        _measure("eval", held_out)
-    asyncio.run(_try_rewards(config, [training, *filter(None, [held_out])], tasks[0]))
-    for name, size in estimate_memory(config, max(len(task.prompt_ids) for task in tasks)).items():
-        options = config.meshes[name]
+    row, longest = _measure("data", plan.training)
+    if plan.held_out:
+        _measure("eval", plan.held_out)
+    opening = asyncio.run(_opening(plan.training, row))
+    asyncio.run(_try_rewards(plan, row, opening))
+    sizes = estimate_memory(config, longest)
+    for name, options in plan.meshes.items():
         processes = f"{options.num_replicas} x {options.world_size} process(es)"
-        _show(name, f"{processes} on {'GPU' if options.with_gpus else 'CPU'}, about {size / 1e9:.1f} GB each")
-    print(f"\nThe model is given this for {printable(tasks[0].row.source)}:\n")
-    print(textwrap.indent(printable(training.renderer.text(tasks[0].row.prompt)), "  | ", lambda _: True))
+        size = f", about {sizes[name] / 1e9:.1f} GB each" if name in sizes else ""
+        _show(name, f"{processes} on {'GPU' if options.with_gpus else 'CPU'}{size}")
+    if plan.recipe.layout == "prompt":
+        print(f"\nThe model is given this for {printable(row.source)}:")
+        _quote(opening.prompt_text or "(What the environment's reset gives, which needs the run's services.)")
+    else:
+        _show_trained_tokens(plan.training, row)
     print("\nThe config is ready to run.")
 
 
 def _show(label: str, text: str) -> None:
-    print(f"{label:<10}{printable(text)}")
+    print(f"{printable(label):<9} {printable(text)}")
 
 
-def _measure(label: str, prompts: "Prompts") -> list["Task"]:
-    """Rows from all over the file, so that a huge one is as quick as a small one."""
-    rows = prompts.rows
-    indexes = range(0, len(rows), math.ceil(len(rows) / _MEASURED_ROWS))
-    tasks = [task for index in indexes if (task := prompts.task(index, index))]
-    tasks = tasks or [next(filter(None, (prompts.task(index, index) for index in range(len(rows)))))]
-    lengths = sorted(len(task.prompt_ids) for task in tasks)
-    _show(label, f"{len(rows):,} rows; prompt from '{rows.prompt_field}', target from {rows.answer_field!r}")
-    too_long = f"{len(indexes) - len(tasks):,} of {len(indexes):,} measured are too long, and will be skipped"
-    _show("", f"prompts have {lengths[len(lengths) // 2]} tokens (median), at most {lengths[-1]}; {too_long}")
-    return tasks
+def _quote(text: str) -> None:
+    print("\n" + textwrap.indent(printable(text), "  | ", lambda _: True))
 
 
-async def _try_rewards(config: "RunConfig", datasets: list["Prompts"], task: "Task") -> None:
-    from forge.data.rewards.pool import Response, RewardPool
+def _measure(label: str, tasks: "TaskSet") -> tuple[Row, int]:
+    """Show the rows' lengths. Returns a row that fits, and the greatest length."""
+    rows, indexes = tasks.rows, tasks.spread(_MEASURED_ROWS)
+    skipped: Counter[str] = Counter()
+    usable = [task.row for index in indexes if (task := tasks.task(index, index, skipped))]
+    usable = usable or [next(row for row in rows if tasks.length(row))]
+    lengths = sorted(tasks.length(row) or 0 for row in usable)
+    if tasks.layout == "pair":
+        _show(label, f"{len(rows):,} pairs")
+    else:
+        last_turn = "the last message" if rows[0].target is not None else "no column"
+        target = repr(rows.answer_field) if rows.answer_field else last_turn
+        _show(label, f"{len(rows):,} rows; prompt from '{rows.prompt_field}', target from {target}")
+    what = "prompts" if tasks.layout == "prompt" else "rows"
+    left_out = f"{skipped['too_long']:,} of {len(indexes):,} measured are too long"
+    left_out += f" and {skipped['refused']:,} refused by the chat template" if skipped["refused"] else ""
+    sizes = f"{what} have {lengths[len(lengths) // 2]} tokens (median), at most {lengths[-1]}"
+    _show("", f"{sizes}; {left_out}, and will be skipped")
+    return usable[0], lengths[-1]
 
-    texts = [str(task.row.target), "I don't know."] if task.row.target is not None else ["I don't know."]
-    async with RewardPool(config.rewards, workers=1) as pool:
-        for prompts in datasets:
-            pool.check(prompts.rows.columns)
-        scores = await pool.score(task.row, [Response(text) for text in texts]) if config.rewards else []
-    for label, text, score in zip(("rewards", ""), texts, scores, strict=False):
-        parts = ", ".join(f"{name} {value:g}" for name, value in score.parts.items())
-        _show(label, f"{shorten(text, 40)} gets " + (score.error or f"{score.total:g} ({parts})"))
-    if scores and all(score.error for score in scores):
-        raise RewardError(f"The rewards fail on {task.row.source}: {scores[0].error}")
+
+async def _opening(tasks: "TaskSet", row: Row) -> Sample:
+    """A sample before the model's first turn, with the prompt that an environment makes of the row."""
+    from forge.rollouts.environment import MultiTurn
+
+    if not isinstance(tasks.rollout, MultiTurn):
+        return Sample(row.prompt, prompt_text=tasks.renderer_for(row).text(row.prompt))
+    if tasks.rollout.needs_services:
+        return Sample(row.prompt)
+    sample = await tasks.rollout.opening(row)
+    if sample.error:
+        raise ConfigError(f"{row.source}: {sample.error}")
+    return sample
+
+
+async def _try_rewards(plan: "Plan", row: Row, opening: Sample) -> None:
+    from forge.data.rewards.pool import RewardPool
+    from forge.harness.plan import check_rewards
+
+    texts = [str(row.target), "I don't know."] if row.target is not None else ["I don't know."]
+    samples = [
+        replace(opening, text=text, messages=[{"role": "assistant", "content": text}], parts={})
+        for text in texts
+    ]
+    async with RewardPool(plan.config.rewards, workers=1) as pool:
+        for tasks in filter(None, (plan.training, plan.held_out)):
+            check_rewards(pool, tasks)
+        if not plan.config.rewards:
+            return
+        if pool.needs_services:
+            return _show("rewards", "not tried, because they call the run's services")
+        await pool.score(row, samples, max_steps=plan.config.steps)
+    for label, sample in zip(("rewards", ""), samples, strict=False):
+        parts = ", ".join(f"{name} {value:g}" for name, value in sample.parts.items())
+        _show(label, f"{shorten(sample.text, 40)} gets " + (sample.error or f"{sample.reward:g} ({parts})"))
+    if all(sample.error for sample in samples):
+        raise RewardError(f"The rewards fail on {row.source}: {samples[0].error}")
+
+
+def _show_trained_tokens(tasks: "TaskSet", row: Row) -> None:
+    print(f"\nOf {printable(row.source)}, the tokens between ⟦ and ⟧ are trained:")
+    for episode in tasks.tokenize(row):
+        trained = [False] * len(episode.prompt_ids) + (episode.loss_mask or [True] * len(episode.token_ids))
+        pairs, text = zip(trained, episode.prompt_ids + episode.token_ids, strict=True), ""
+        for is_trained, stretch in itertools.groupby(pairs, key=lambda pair: pair[0]):
+            piece = tasks.renderer.tokenizer.decode([token for _, token in stretch])
+            text += f"⟦{piece}⟧" if is_trained else piece
+        _quote(text)

@@ -1,87 +1,109 @@
-"""Score a finished run's model, or a config's, on the evaluation rows."""
+"""Score models on a config's evaluation rows, and compare them."""
 
 import argparse
 import json
-import tempfile
+import statistics
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from forge.cli.signals import run_until_signalled
 from forge.errors import ConfigError
-from forge.observability.records import read_metrics
+from forge.observability.progress import describe_evaluation
+from forge.observability.summaries import interval, row_scores, sample_lines
+from forge.types import Group
 from forge.util.logging import get_logger
 from forge.util.text import printable
 
 if TYPE_CHECKING:
-    from forge.recipes.config import RunConfig
+    from forge.harness.config import RunConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "forge eval [RUN] [--config FILE] [--model MODEL] [--samples FILE] [key=value ...]"
-    parser.add_argument("--config", metavar="FILE", help="by default RUN's, or else the quickstart's")
-    parser.add_argument("--model", help="a Hub id or a folder; by default RUN's result, or else the config's")
+    parser.usage = "forge eval [MODEL ...] [--config FILE] [--model MODEL] [--samples FILE] [key=value ...]"
+    parser.add_argument("--config", metavar="FILE", help="by default the first run's, or the quickstart's")
+    parser.add_argument(
+        "--model", action="append", help="score this instead of the named run's own; it may be repeated"
+    )
     parser.add_argument("--samples", metavar="FILE", help="write each sample there, as a line of JSON")
-    parser.add_argument("overrides", nargs="*", metavar="RUN, key=value", help="a run's folder; settings")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="MODEL, key=value", help="runs, checkpoints or other models; settings"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    from forge.observability.progress import describe_evaluation
-
-    config, model = _read_arguments(args)
-    engine_args = config.policy.engine_args
-    with tempfile.TemporaryDirectory() as scratch:
-        engine_args.model = model
-        if Path(model, "adapter_config.json").exists():  # an engine loads whole weights
-            from forge.training.lora import merge_exported
-
-            merge_exported(model, scratch, engine_args.trust_remote_code)
-            engine_args.model = scratch
-        metrics, lines = run_until_signalled(_evaluate(config))
-    print(f"{printable(model)}: {describe_evaluation(metrics)}")
+    config, models = _read_arguments(args)
     if args.samples:
+        _check_destination(Path(args.samples))
+
+    from forge.harness.evaluation import evaluate_model  # imports torch
+
+    results: list[list[Group]] = []
+    for model in models:
+        metrics, groups = run_until_signalled(evaluate_model(config, model))
+        print(f"{printable(model)}: {describe_evaluation(metrics)}", flush=True)
+        if config.has_rewards:
+            _show_intervals(groups, results[0] if results else None)
+        results.append(groups)
+    if args.samples:
+        pairs = zip(models, results, strict=True)
+        lines = [
+            line | {"model": model} for model, groups in pairs for line in sample_lines(groups, 0, "eval")
+        ]
         try:
             Path(args.samples).write_text("".join(json.dumps(line, default=str) + "\n" for line in lines))
         except OSError as error:
             raise ConfigError(f"Can't write {args.samples}: {error.strerror}.") from None
 
 
-def _read_arguments(args: argparse.Namespace) -> tuple["RunConfig", str]:
-    """The config, and the model to score."""
+def _read_arguments(args: argparse.Namespace) -> tuple["RunConfig", list[str]]:
+    """The config, and the models to score."""
+    from forge.harness.config_file import RUN_MARKER
     from forge.recipes.config import read_config
 
-    words, model = args.overrides, args.model
-    if words and ("=" not in words[0] or Path(words[0]).is_dir()):
-        run = Path(words[0])
-        if not args.config and not (run / "config.yaml").exists():
-            raise ConfigError(f"{run} is not a run's folder: it has no config.yaml.")
-        config = read_config(args.config or run / "config.yaml", words[1:])
-        model = model or _result_of(run, config.steps)
-    else:
-        config = read_config(args.config, words)
+    named = [word for word in args.overrides if "=" not in word or Path(word).is_dir()]
+    overrides = [word for word in args.overrides if word not in named]
+    homes = (home for word in named for home in (Path(word), *Path(word).parents[:2]))
+    home = next((home for home in homes if (home / RUN_MARKER).exists()), None)
+    if named and not home and not args.config:
+        raise ConfigError(
+            f"{named[0]} is not a run's folder, so no config names the rows. Add --config FILE."
+        )
+    config = read_config(args.config or (home and home / "config.yaml"), overrides)
     if not config.eval:
         raise ConfigError("The config has no rows to evaluate on. Add eval.path=FILE or eval.fraction=0.1.")
-    return config, model or config.policy.engine_args.model
+    if args.model and len(named) == 1 and Path(named[0]) == home:  # the run only lends its config
+        named = []
+    for run in named:
+        if (marker := Path(run, RUN_MARKER)).exists() and '"finished_at": null' in marker.read_text():
+            get_logger(__name__).warning(f"The run in {run} hasn't finished, so this isn't its final model.")
+    return config, [*named, *(args.model or ())] or [config.policy.engine_args.model]
 
 
-def _result_of(run: Path, steps: int) -> str:
-    if not (run / "model").exists():
-        raise ConfigError(f"The run in {run} hasn't finished, so it has no model yet. Resume it first.")
-    if all(line["step"] < steps for line in read_metrics(run)):
-        get_logger(__name__).warning(f"{run} was resumed and hasn't finished. Its model is from before that.")
-    return str(run / "model")
+def _check_destination(path: Path) -> None:
+    from forge.harness.folder import run_that_holds
+
+    if owner := run_that_holds(path):
+        raise ConfigError(f"{path} is one of the records of the run in {owner}. Choose another file.")
+    if not path.parent.is_dir() or path.is_dir():
+        raise ConfigError(f"Can't write {path}. Name a file in a folder that exists.")
 
 
-async def _evaluate(config: "RunConfig") -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    from forge.data.rewards.pool import RewardPool
-    from forge.recipes.evaluation import evaluate
-    from forge.recipes.inputs import load_inputs
-    from forge.recipes.job import open_job
-    from forge.recipes.rollouts import Rollouts
+def _show_intervals(groups: list[Group], first: list[Group] | None) -> None:
+    """Each part of the reward with its 95% interval, and its difference from the first model's by row."""
+    parts = sorted({name for group in groups for sample in group.attempts for name in sample.parts})
+    for part in [None, *parts]:
+        scores = row_scores(groups, part)
+        if not scores:
+            continue
+        line = f"  {printable(part or 'reward'):<16} {_with_interval(list(scores.values()))}"
+        before = row_scores(first, part) if first else {}
+        if differences := [score - before[row] for row, score in scores.items() if row in before]:
+            paired = _with_interval(differences, difference=True)
+            line += f"   difference from the first {paired} on {len(differences)} rows"
+        print(line, flush=True)
 
-    _, held_out = load_inputs(config)
-    assert config.eval and held_out
-    async with RewardPool(config.rewards) as rewards, open_job(config) as job:
-        rewards.check(held_out.rows.columns)
-        await job.start_policy()
-        metrics, groups = await evaluate(Rollouts(config, held_out, job.policy, rewards), config.eval)
-    return metrics, [line for group in groups for line in group.lines(0, "eval")]
+
+def _with_interval(values: list[float], difference: bool = False) -> str:
+    sign, bounds = "+" if difference else "", interval(values, passes=not difference)
+    spread = f" (95% interval {bounds[0]:{sign}.3f} to {bounds[1]:{sign}.3f})" if bounds else ""
+    return f"{statistics.fmean(values):{sign}.3f}{spread}"

@@ -17,6 +17,6 @@ def run(args: argparse.Namespace) -> None:
     config = read_config(args.config, args.overrides)
 
     with without_gc():
-        from forge.recipes import grpo  # imports torch, which a mistake in the config shouldn't wait for
+        from forge.harness.run import run as train  # imports torch, which a bad config shouldn't wait for
 
-    run_until_signalled(grpo.run(config))
+    run_until_signalled(train(config))

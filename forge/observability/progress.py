@@ -15,9 +15,12 @@ if TYPE_CHECKING:
 _SHOWN = {
     "reward/mean": "reward {:.3f}",
     "loss": "loss {:.4f}",
+    "accuracy": "accuracy {:.2f}",
+    "teacher_kl": "teacher KL {:.3f}",
     "length/mean": "length {:.0f}",
     "seconds/step": "{:.1f} s",
 }
+_EVALUATED = ("eval/reward", "eval/loss", "eval/accuracy", "eval/teacher_kl")
 
 
 class Progress:
@@ -47,6 +50,8 @@ class Progress:
         self._recent.append(metrics.get("seconds/step") or now - self._last_step_at)
         self._last_step_at = now
         values = [form.format(metrics[key]) for key, form in _SHOWN.items() if metrics.get(key) is not None]
+        if failed := metrics.get("reward/failed"):
+            values.insert(1, f"(without {failed} that failed)")
         if step < self._total:
             values.append(f"{duration(statistics.median(self._recent) * (self._total - step))} left")
         status = "  ".join(values)
@@ -65,12 +70,23 @@ class Progress:
 
 
 def describe_evaluation(metrics: Mapping[str, Any]) -> str:
-    reward = "unknown" if metrics.get("eval/reward") is None else f"{metrics['eval/reward']:.3f}"
+    """An evaluation's scores, and beside them whatever they leave out or count against the model."""
+    scores = {
+        key.removeprefix("eval/"): "unknown" if value is None else f"{value:.3f}"
+        for key, value in metrics.items()
+        if key in _EVALUATED or key.startswith("eval/pass@")
+    }
+    first, *others = [f"{name} {value}" for name, value in scores.items()] or ["nothing measured"]
     count = f" on {metrics['eval/count']} rows" if "eval/count" in metrics else ""
-    passes = [
-        f", {k[5:]} {v:.3f}" for k, v in metrics.items() if k.startswith("eval/pass@") and v is not None
-    ]
-    return f"reward {reward}{count}{''.join(passes)}"
+    notes = []
+    if failed := metrics.get("eval/reward/failed"):
+        scored = metrics.get("eval/reward_of_scored")
+        effect = "" if scored is None else f" and count as the worst, the others average {scored:.3f}"
+        notes.append(f"{failed} samples failed{effect}")
+    for key, reason in (("eval/too_long", "too long"), ("eval/refused", "refused by the chat template")):
+        if metrics.get(key):
+            notes.append(f"{metrics[key]} more rows are {reason}")
+    return ", ".join([first + count, *others]) + (f" ({'; '.join(notes)})" if notes else "")
 
 
 def duration(seconds: float) -> str:

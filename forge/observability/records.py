@@ -91,13 +91,18 @@ class RunRecords:
 
 
 def read_metrics(folder: str | os.PathLike[str]) -> list[Line]:
-    """The lines of a run's `metrics.jsonl`. It is safe to read while the run goes on."""
-    return list(read_lines(Path(folder, METRICS)))
+    """The lines of a run's `metrics.jsonl`, by step. It is safe to read while the run goes on."""
+    # An evaluation may end after later steps have.
+    return sorted(read_lines(Path(folder, METRICS)), key=lambda line: line["step"])
 
 
 def read_samples(folder: str | os.PathLike[str]) -> list[Line]:
     """The lines of a run's `samples.jsonl`."""
     return list(read_lines(Path(folder, SAMPLES)))
+
+
+def is_evaluation(line: Mapping[str, Any]) -> bool:
+    return "eval/count" in line
 
 
 def read_lines(path: Path) -> Iterator[Line]:

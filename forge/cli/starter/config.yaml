@@ -1,10 +1,11 @@
 # Any key can also be set on the command line: forge run --config config.yaml steps=5
 model: HuggingFaceTB/SmolLM2-135M-Instruct  # a Hub id or a folder
 output_dir: outputs/run                     # running the same command again resumes from here
+recipe: grpo                                # or sft, dpo, distill, or a class of your own
 seed: 0
 
 dataset:
-  path: data.csv         # JSONL, JSON, CSV, TSV, Parquet or a Hub dataset
+  path: data.csv         # JSONL, JSON, CSV, TSV, xlsx, Parquet or a Hub dataset
   # prompt_field: question   # usual column names are recognised without these two
   # answer_field: answer
   # system_prompt: Answer with a number.
@@ -27,11 +28,9 @@ policy:
 
 trainer:
   optimizer: {lr: 2.0e-5}
-  loss: {name: grpo}     # or dr_grpo, dapo, gspo, cispo, rloo
+  # loss: {name: dapo}   # instead of grpo; or dr_grpo, gspo, cispo, rloo
   # lora: {r: 16}        # train adapters only, at about ten times the rate
 
-# With a GPU, set with_gpus to true in both. The same gpu_group lets them share one card.
-services:
-  policy: {num_replicas: 1, with_gpus: false, gpu_group: main}
-actors:
-  trainer: {procs: 1, with_gpus: false, gpu_group: main}
+# With a GPU, remove the # from these. The same gpu_group lets them share one card.
+# services: {policy: {with_gpus: true, gpu_group: main}}
+# actors: {trainer: {with_gpus: true, gpu_group: main}}

@@ -17,7 +17,6 @@ policy:
 trainer:
   model: ${model}
   optimizer: {lr: 2.0e-5}
-  loss: {name: grpo, beta: 0.0}
   checkpoint: {enable: true, folder: "${output_dir}/checkpoints", interval: 10}
   use_dcp: false
 services:

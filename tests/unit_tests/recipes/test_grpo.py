@@ -64,6 +64,15 @@ async def test_each_evaluation_sees_its_own_steps_weights(project, update_mode):
         assert [sample["response"] for sample in samples] == greedy_texts(folder / "model", samples)
 
 
+async def test_the_ratio_is_one_on_policy_with_a_cut_off_sampler(project):
+    exact = ["policy.engine_args.dtype=float32", "trainer.dtype=float32", "max_policy_age=0", "eval=null"]
+    cut_off = ["policy.sampling_params.top_p=0.5", "trainer.loss.score_centering=4"]
+    steps = await project.run(*exact, *cut_off, "steps=2")
+    assert all(
+        line["logprob_gap"] < 1e-4 and line["clip_fraction"] == 0 < line["grad_norm"] for line in steps
+    )
+
+
 async def test_the_saved_config_repeats_the_run_bit_for_bit(project):
     await project.run("max_policy_age=0", "steps=3", "dataset.system_prompt='Costs \\${x}'")
     saved = project.output / "config.yaml"
@@ -87,7 +96,8 @@ async def test_each_algorithm_raises_the_reward(project, overrides):
     steps = await project.run("steps=14", "eval=null", "max_policy_age=0", *overrides)
     project.assert_learnt(14)
     with_reference = "beta" in overrides[0]
-    assert ("reference" in project.status, steps[-1]["kl"] > 0) == (with_reference, with_reference)
+    assert ("reference" in project.status, "kl" in steps[-1]) == (with_reference, with_reference)
+    assert not with_reference or steps[-1]["kl"] > 0
 
 
 async def test_a_model_of_another_family_learns(project, tiny_model):
@@ -171,6 +181,36 @@ async def test_extra_scores_are_averaged_where_they_are_present(project):
     assert (line["reward/mean"], line["reward/fn/format"]) == (0.5, 0.5)
 
 
+async def test_failures_stand_beside_an_evaluation_and_never_raise_it_or_stop_the_run(project, capsys):
+    project.write_rows("eval.jsonl", [{"prompt": f"Tell {i}", "answer": -i} for i in range(20)])
+    reward = project.use("def fn(response, target): return 1 / (not -12 <= target <= -5)")
+    assert len(await project.run(f"rewards=['{reward}']", "steps=1")) == 1
+    line = read_metrics(project.output)[0]
+    assert [line[f"eval/{key}"] for key in ("reward", "reward/fn", "reward/failed")] == [0.6, 0.6, 8]
+    assert "reward 0.600 on 20 rows (8 samples failed" in capsys.readouterr().out
+
+
+async def test_an_environment_that_fails_to_construct_costs_its_sample_and_its_prompts_are_shown(project):
+    source = """
+import itertools
+from forge.data.environments import Step
+made = itertools.count()
+class fn:
+    def __init__(self):
+        if next(made) in (0, 9):
+            raise OSError("no sandbox today")
+    def reset(self, row):
+        return f"Puzzle {row.index}"
+    def step(self, text):
+        return Step(reward=len(text))
+"""
+    [line] = await project.run(f"environment.factory={project.use(source)}", "steps=1", "eval=null")
+    [failed] = [sample for sample in project.samples("train") if sample["error"]]
+    assert line["reward/failed"] == 1 and "no sandbox today" in failed["error"]
+    assert all(s["prompt"] == f"Puzzle {s['row']}" for s in project.samples("train") if s != failed)
+    assert line["seconds/environment"] > 0
+
+
 async def test_a_reward_that_keeps_failing_stops_the_run(project):
     with pytest.raises(RewardError, match="ZeroDivisionError"):
         await project.run(f"rewards=['{project.use('def fn(response): return 1 / 0')}']", "eval=null")
@@ -181,7 +221,7 @@ async def test_a_reward_that_keeps_failing_stops_the_run(project):
     [
         (["rewards=[{fn: regex, args: {pattern: ''}}]"], "Nothing is being learnt: all the samples"),
         (["mask_truncated=true", "policy.sampling_params.ignore_eos=true"], "every completion is masked"),
-        (["policy.sampling_params.top_p=0.9"], "importance ratio is then below 1"),
+        (["group_size=1"], "no sample has another to be compared with"),
     ],
 )
 async def test_a_run_that_cannot_learn_says_so(project, capsys, overrides, warning):
@@ -197,7 +237,9 @@ async def test_long_prompts_are_measured_as_rendered_counted_and_skipped(project
     steps = await project.run(f"dataset.path={path}", "steps=2", "max_policy_age=0", *limits)
     assert {sample["prompt"] for sample in project.samples("train")} == {"xxxxx"}
     assert sum(line["prompts/too_long"] for line in steps) >= 8
-    assert re.search(r"mixed.jsonl:\d+: \d+ prompt tokens", capsys.readouterr().err)
+    assert re.search(
+        r"mixed.jsonl:\d+: the row with 6 new tokens doesn't fit a context of 60", capsys.readouterr().err
+    )
 
 
 async def test_a_step_that_is_not_finite_is_skipped_and_never_pushed(project):

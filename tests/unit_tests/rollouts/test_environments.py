@@ -1,18 +1,21 @@
 import asyncio
+import contextlib
 import math
 import threading
+import types
 
 import pytest
 from tokenizers import AddedToken
 
-from forge.data.datasets import Row
 from forge.data.environments import Step
-from forge.data.environments.config import EnvironmentConfig
-from forge.data.environments.play import play
-from forge.data.environments.trajectory import Trajectory
 from forge.data.prompts import Renderer
 from forge.errors import ConfigError
-from forge.types import Completion
+from forge.generation.config import SamplingParams
+from forge.observability.stopwatch import Stopwatch
+from forge.rollouts.config import EnvironmentConfig
+from forge.rollouts.environment import MultiTurn
+from forge.rollouts.policy import Policy
+from forge.types import Completion, Row, Task
 from forge.util.schema import parse
 from tests.tiny import TEMPLATE, tiny_tokenizer
 
@@ -37,17 +40,25 @@ class Script:
         self.tokenizer, self.turns, self.stop_reason = tiny_tokenizer(), turns, stop_reason
         self.sampled = [[*self.tokenizer.encode(text), self.tokenizer.eos_token_id] for text in turns]
 
-    async def generate(self, ids, turn):
-        tokens = self.sampled[turn]
-        return Completion(self.turns[turn], ids, tokens, [-1.0] * len(tokens), self.stop_reason, turn // 2)
+    async def route(self, requests):
+        [(ids, _)], turn = requests, self.turn
+        tokens, self.turn = self.sampled[turn], turn + 1
+        return [
+            [Completion(self.turns[turn], ids, tokens, [-1.0] * len(tokens), self.stop_reason, turn // 2)]
+        ]
 
-    async def play(self, context_limit=None, **config):
+    async def play(self, context_limit=10_000, services=None, **config):
         config = EnvironmentConfig(**config if "tools" in config else {"factory": Nagging} | config)
-        return await play(config, ROW, Renderer(self.tokenizer), self.generate, context_limit)
+        service, self.turn = types.SimpleNamespace(session=contextlib.nullcontext, generate_batch=self), 0
+        policy = Policy(service, SamplingParams(), tasks=1, lockstep=False, watch=Stopwatch())
+        rollout = MultiTurn(config, Renderer(self.tokenizer), context_limit, services or {})
+        [sample] = await rollout.sample(Task(ROW, seed=0), policy)
+        return sample
 
 
-def tokens(trajectory, own):
-    return [t for t, mask in zip(trajectory.token_ids, trajectory.loss_mask, strict=True) if mask == own]
+def tokens(sample, own):
+    [episode] = sample.episodes(1.0)
+    return [t for t, mask in zip(episode.token_ids, episode.loss_mask, strict=True) if mask == own]
 
 
 def environment(**methods):
@@ -56,15 +67,15 @@ def environment(**methods):
 
 async def test_only_the_models_tokens_are_in_the_loss():
     script = Script("4", "yes", "done")
-    trajectory = await script.play()
-    assert tokens(trajectory, own=True) == [token for turn in script.sampled for token in turn]
-    assert script.tokenizer.decode(tokens(trajectory, own=False)) == BETWEEN.format("Sure?") * 2
-    assert trajectory.logprobs == [-1.0 if own else 0.0 for own in trajectory.loss_mask]
-    assert (trajectory.text, trajectory.stop_reason, trajectory.versions) == ("done", "stop", [0, 1])
-    assert (trajectory.reward, trajectory.counts) == (0.75, {"turns": 3, "nags": 3})
-    response = trajectory.response()
-    assert (response.reward, response.token_ids) == (0.75, tokens(trajectory, own=True))
-    assert [message["content"] for message in response.messages] == ["4", "Sure?", "yes", "Sure?", "done"]
+    sample = await script.play()
+    assert tokens(sample, own=True) == [token for turn in script.sampled for token in turn]
+    assert script.tokenizer.decode(tokens(sample, own=False)) == BETWEEN.format("Sure?") * 2
+    [episode] = sample.episodes(1.0)
+    assert episode.logprobs == [-1.0 if own else 0.0 for own in episode.loss_mask]
+    assert (sample.text, sample.stop_reason, sample.versions) == ("done", "stop", [0, 1])
+    assert (sample.parts, sample.counts) == ({"environment": 0.75}, {"turns": 3, "nags": 3})
+    assert sample.token_ids == tokens(sample, own=True)
+    assert [message["content"] for message in sample.messages] == ["4", "Sure?", "yes", "Sure?", "done"]
 
 
 async def test_sampled_ids_are_kept_though_their_text_encodes_otherwise():
@@ -77,7 +88,7 @@ async def test_sampled_ids_are_kept_though_their_text_encodes_otherwise():
 async def test_a_template_that_drops_earlier_thoughts_loses_nothing():
     script = Script("<think>a long thought</think>4", "<think>b</think>done")
     script.tokenizer.chat_template = TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
-    assert script.tokenizer.decode((await script.play()).token_ids) == (
+    assert script.tokenizer.decode((await script.play()).sequences[0].token_ids) == (
         f"{script.turns[0]}<|im_end|>{BETWEEN.format('Sure?')}{script.turns[1]}<|im_end|>"
     )
 
@@ -94,8 +105,16 @@ async def test_each_limit_has_its_own_stop_reason():
         ("length", True, 1),
         ("context", True, 1),
     ]
-    assert all(trajectory.loss_mask[-1] for trajectory in endings)
+    assert all(sample.sequences[0].loss_mask[-1] for sample in endings)
     assert "the model takes 5" in (await Script().play(context_limit=5)).error
+
+
+async def exits(self, text):
+    raise SystemExit(3)
+
+
+async def cancels(self, text):
+    raise asyncio.CancelledError
 
 
 @pytest.mark.parametrize(
@@ -106,14 +125,17 @@ async def test_each_limit_has_its_own_stop_reason():
         ({"step": lambda self, text: Step(reward=math.nan)}, "not a finite number"),
         ({"step": lambda self, text: Step(observation=5)}, "step should give text or chat messages"),
         ({"step": lambda self, text: next(iter([]))}, "StopIteration"),
+        ({"step": lambda self, text: Step(counts={"a": "b"})}, "not numbers by name"),
+        ({"step": exits}, "SystemExit(3)"),
+        ({"step": cancels}, "CancelledError"),
         ({"reset": lambda self, row: None}, "reset should give text or chat messages"),
     ],
 )
 async def test_a_broken_environment_fails_its_sample_and_is_closed(methods, message):
     closed = []
-    trajectory = await Script("4").play(factory=environment(**methods, close=lambda self: closed.append(1)))
-    assert (trajectory.stop_reason, trajectory.reward, closed) == ("error", None, [1])
-    assert message in trajectory.response().error
+    sample = await Script("4").play(factory=environment(**methods, close=lambda self: closed.append(1)))
+    assert (sample.stop_reason, sample.parts, closed) == ("error", {}, [1])
+    assert message in sample.error
 
 
 async def test_an_endless_loop_is_ended():
@@ -124,8 +146,8 @@ async def test_an_endless_loop_is_ended():
         while True:
             pass
 
-    trajectory = await Script("4").play(factory=environment(step=step), timeout=0.5)
-    assert "no result after 0.5 s" in trajectory.error
+    sample = await Script("4").play(factory=environment(step=step), timeout=0.5)
+    assert "no result after 0.5 s" in sample.error
     await asyncio.to_thread(threads[0].join, 30)
     assert not threads[0].is_alive()
 
@@ -135,10 +157,25 @@ async def test_the_generators_failures_are_not_the_environments():
         await Script("4").play()
 
 
-def test_one_turn_is_a_trajectory_too():
-    trajectory = Trajectory.of(Completion("4", [1], [7, 2], [-0.5, -0.1], "length", 3, [3, 4]))
-    assert (trajectory.prompt_ids, trajectory.token_ids, trajectory.loss_mask) == ([1], [7, 2], [True] * 2)
-    assert trajectory.truncated and trajectory.versions == [3, 4] and trajectory.reward is None
+async def test_services_reach_whatever_asks_for_them():
+    class Asking:
+        def __init__(self, services):
+            self.bonus = services["judge"]
+
+        def reset(self, row, services):
+            return f"{services['judge']}?"
+
+        def step(self, text, services):
+            return Step(reward=self.bonus + services["judge"])
+
+    def ask(question: str, services) -> int:
+        return services["judge"]
+
+    sample = await Script("4").play(services={"judge": 3}, factory=Asking)
+    assert (sample.prompt, sample.parts) == ("3?", {"environment": 6})
+    script = Script('<tool_call>{"name": "ask", "arguments": {"question": "?"}}</tool_call>', "3")
+    sample = await script.play(services={"judge": 3}, tools=[ask])
+    assert sample.messages[1]["content"] == "3" and "services" not in sample.prompt_text
 
 
 async def test_tools_are_offered_called_and_answered():
@@ -146,12 +183,12 @@ async def test_tools_are_offered_called_and_answered():
         return a + b
 
     script = Script('<tool_call>{"name": "add", "arguments": {"a": 2, "b": 2}}</tool_call>', "It is 4.")
-    trajectory = await script.play(tools=[add])
-    assert '"name": "add"' in script.tokenizer.decode(trajectory.prompt_ids)
-    observed = script.tokenizer.decode(tokens(trajectory, own=False))
+    sample = await script.play(tools=[add])
+    assert '"name": "add"' in script.tokenizer.decode(sample.sequences[0].prompt_ids)
+    observed = script.tokenizer.decode(tokens(sample, own=False))
     assert observed == BETWEEN.format("<tool_response>4</tool_response>")
-    assert (trajectory.text, trajectory.reward) == ("It is 4.", None)
-    assert trajectory.counts == {"turns": 2, "tool_calls": 1}
+    assert (sample.text, sample.parts) == ("It is 4.", {})
+    assert sample.counts == {"turns": 2, "tool_calls": 1}
 
 
 @pytest.mark.parametrize(
@@ -166,4 +203,4 @@ async def test_tools_are_offered_called_and_answered():
 )
 def test_bad_settings_are_named(values, message):
     with pytest.raises(ConfigError, match=message):
-        parse(EnvironmentConfig, values).create()
+        MultiTurn(parse(EnvironmentConfig, values), Renderer(tiny_tokenizer()), 100, {}).probe_tools()

@@ -4,22 +4,42 @@ import asyncio
 import concurrent.futures
 import contextlib
 import ctypes
+import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from forge.util import tasks
+
+
+def takes_services(fn: Callable[..., Any]) -> bool:
+    try:
+        return "services" in inspect.signature(fn).parameters
+    except ValueError:  # written in C
+        return False
+
+
+def with_services(fn: Callable[..., Any], services: Mapping[str, Any]) -> Callable[..., Any]:
+    """Give a function the run's handles, if it has a parameter for them."""
+    return functools.partial(fn, services=services) if takes_services(fn) else fn
 
 
 async def call(fn: Callable[..., Any], *args: Any, timeout: float | None) -> Any:
     """Call a sync or async function without blocking the event loop. Raises TimeoutError at the limit."""
     try:
-        async with asyncio.timeout(timeout) as limit:
+        async with tasks.timeout(timeout) as limit:
             value = fn(*args) if inspect.iscoroutinefunction(fn) else await _in_thread(fn, *args)
             return await value if inspect.isawaitable(value) else value
     except TimeoutError:
         if limit.expired():
             raise TimeoutError(f"no result after {timeout:g} s") from None
         raise
+    except (SystemExit, asyncio.CancelledError) as error:
+        task = asyncio.current_task()
+        if task and task.cancelling():
+            raise
+        raise RuntimeError(repr(error)) from error  # the function's own, which must not end the run
 
 
 async def _in_thread(fn: Callable[..., Any], *args: Any) -> Any:

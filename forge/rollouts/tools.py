@@ -5,15 +5,15 @@ import inspect
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pydantic import ValidationError, create_model
 
-from forge.data.datasets import Row
-from forge.data.environments.calling import call
-from forge.data.environments.protocol import Observation, Step
+from forge.data.environments import Observation, Step
 from forge.errors import ConfigError
+from forge.rollouts.calling import call, with_services
+from forge.types import Row
 from forge.util.schema import Settings
 
 _CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
@@ -29,12 +29,17 @@ class ToolEnvironment:
     """
 
     def __init__(
-        self, functions: Sequence[Callable[..., Any]], timeout: float = 30.0, max_result_length: int = 2000
+        self,
+        functions: Sequence[Callable[..., Any]],
+        timeout: float = 30.0,
+        max_result_length: int = 2000,
+        services: Mapping[str, Any] | None = None,
     ) -> None:
         self._functions = {getattr(fn, "__name__", type(fn).__name__): fn for fn in functions}
         if len(self._functions) < len(functions):
             raise ConfigError("Two tools have the same name. Rename one.")
         self._timeout, self._max_result_length = timeout, max_result_length
+        self._services = {} if services is None else services
         self.tools = [_schema(name, fn) for name, fn in self._functions.items()]
 
     def reset(self, row: Row) -> Observation:
@@ -87,7 +92,16 @@ class ToolEnvironment:
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, p['loc'])) or 'arguments'}: {p['msg']}" for p in error.errors())
             raise ValueError("; ".join(problems)) from None
-        return functools.partial(fn, **{name: getattr(valid, name) for name in valid.model_fields_set})
+        given = {name: getattr(valid, name) for name in valid.model_fields_set}
+        return functools.partial(with_services(fn, self._services) if _asks_for_services(fn) else fn, **given)
+
+
+def _asks_for_services(fn: Callable[..., Any]) -> bool:
+    """Whether `services` means the run's handles. With a type of its own, it is the model's to fill."""
+    parameter = inspect.signature(fn, eval_str=True).parameters.get("services")
+    return parameter is not None and (
+        parameter.annotation in (parameter.empty, dict) or "Handle" in str(parameter.annotation)
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -96,6 +110,7 @@ def _arguments_model(fn: Callable[..., Any]) -> type[Settings]:
         p.name: (Any if p.annotation is p.empty else p.annotation, ... if p.default is p.empty else p.default)
         for p in inspect.signature(fn, eval_str=True).parameters.values()
         if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        and not (p.name == "services" and _asks_for_services(fn))
     }
     return create_model("Arguments", __base__=Settings, **fields)
 

@@ -4,10 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, field_serializer, model_validator
 
-from forge.data.environments.protocol import Environment
-from forge.data.environments.tools import ToolEnvironment
-from forge.errors import ConfigError
-from forge.util.imports import Importable, import_object, import_path
+from forge.util.imports import Importable, import_path
 from forge.util.schema import Settings
 
 
@@ -24,20 +21,6 @@ class EnvironmentConfig(Settings):
     """Seconds that one `reset`, `step` or tool call may take."""
     max_result_length: int = Field(2000, ge=1)
     """A tool's result is cut after this many characters."""
-
-    def create(self) -> Environment:
-        """A fresh environment, for one episode."""
-        if self.factory is None:
-            functions = [import_object(tool) for tool in self.tools]
-            return ToolEnvironment(functions, self.timeout, self.max_result_length)
-        factory, name = import_object(self.factory), import_path(self.factory)
-        try:
-            environment = factory(**self.args)
-        except Exception as error:
-            raise ConfigError(f"Creating the environment {name} failed: {error!r}") from error
-        if not all(callable(getattr(environment, method, None)) for method in ("reset", "step")):
-            raise ConfigError(f"The environment {name} needs the methods reset(row) and step(text).")
-        return environment
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:

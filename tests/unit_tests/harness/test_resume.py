@@ -7,12 +7,15 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from forge.errors import CheckpointError
 from tests.processes import until
 from tests.trainers import assert_same_tensors
 
 pytestmark = pytest.mark.usefixtures("in_process")
+
+STORED = Path(__file__).with_name("stored_run")
 
 
 def trained_rows(project):
@@ -51,16 +54,20 @@ async def test_prompts_after_a_dropped_group_are_not_replayed(project):
     assert sum(row % 3 > 0 for row in rows) == 5 * 4
 
 
-@pytest.mark.parametrize("damage", ["cut short", "no record", "unnamed"])
-async def test_a_half_written_checkpoint_gives_way_to_the_one_before(project, capsys, damage):
+@pytest.mark.parametrize("damage", ["cut short", "no record", "unnamed", "__0_0.distcp", ".metadata"])
+async def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, capsys, damage):
     await project.run("steps=4", "max_policy_age=0")
     expected, newest = project.weights(), project.output / "checkpoints" / "step-00000004"
     if damage == "cut short":
         next(newest.glob("*.distcp")).write_bytes(b"half")
     elif damage == "no record":
         (newest / "checkpoint.json").unlink()
-    else:
+    elif damage == "unnamed":
         newest.rename(newest.with_suffix(".partial"))
+    else:
+        with (newest / damage).open("r+b") as file:
+            file.seek(4096)
+            file.write(bytes(4096))
     steps = await project.run("steps=4", "max_policy_age=0")
     assert "Going back to the one before" in capsys.readouterr().err
     assert [line["step"] for line in steps] == [1, 2, 3, 4] and list(project.evaluations) == [0, 4]
@@ -83,11 +90,7 @@ async def test_a_folder_is_refused_rather_than_harmed(project, tiny_model):
     with pytest.raises(CheckpointError, match="Another run is using"):
         await project.run()
     await running
-
-    def contents():
-        return {path: path.read_bytes() for path in project.output.rglob("*") if path.is_file()}
-
-    before = contents()
+    before = project.contents()
     for override, message in [
         ("resume=false", "resume is false"),
         ("trainer.lora.r=2", "needs trainer.lora to be None"),
@@ -95,7 +98,7 @@ async def test_a_folder_is_refused_rather_than_harmed(project, tiny_model):
     ]:
         with pytest.raises(CheckpointError, match=message):
             await project.run(override)
-    assert contents() == before
+    assert project.contents() == before
     with pytest.raises(CheckpointError, match="would overwrite"):
         await project.run(f"output_dir={project.folder}")
     (project.folder / "mine").mkdir()
@@ -131,11 +134,78 @@ async def test_a_run_resumes_after_a_power_cut_emptied_its_marker_but_not_from_a
         await project.run("steps=3")
 
 
-async def test_a_finished_run_is_left_as_it_is(project):
-    steps, weights = await project.run("steps=2"), project.weights()
-    assert await project.run("steps=2") == await project.run("steps=1") == steps
-    assert list(project.evaluations) == [0, 2]
-    assert_same_tensors(project.weights(), weights, atol=0)
+async def test_a_finished_run_is_left_as_it_is_and_each_steps_settings_are_kept(project, capsys):
+    steps, before = await project.run("steps=2"), project.contents()
+    other = ["trainer.loss.name=dapo", "trainer.optimizer.lr=0.002"]
+    assert await project.run("steps=2", *other) == await project.run("steps=1") == steps
+    log = capsys.readouterr().err
+    assert "already finished" in log and "trainer.loss.name from 'grpo' to 'dapo'" in log
+    assert project.contents() == before
+
+    await project.run("steps=3", *other)
+    history = map(json.loads, (project.output / "settings.jsonl").read_text().splitlines())
+    assert [(h["step"], h["settings"]["trainer"]["loss"]["name"]) for h in history] == [
+        (1, "grpo"),
+        (3, "dapo"),
+    ]
+
+
+@pytest.mark.parametrize("saved_by", ["this release", "format 1", "format 1, since deleted"])
+async def test_a_copied_config_starts_a_fresh_run_of_its_new_model(
+    project, tiny_model, monkeypatch, saved_by
+):
+    if saved_by == "this release":
+        await project.run("steps=2")
+        first = project.output
+    else:
+        monkeypatch.chdir(shutil.copytree(STORED, project.folder / "stored"))
+        first = Path("run")
+    copy = yaml.safe_load((first / "config.yaml").read_text())
+    if "deleted" in saved_by:
+        shutil.rmtree(first)
+    before, project.output = project.contents(first), project.folder / "second"
+    copy |= {"output_dir": str(project.output), "model": tiny_model("qwen2"), "steps": 3}
+    project.config = project.write("copy.yaml", yaml.safe_dump(copy))
+    assert len(await project.run()) == 3
+    assert len(await project.run("steps=4")) == 4
+    assert json.loads((project.output / "model/config.json").read_text())["model_type"] == "qwen2"
+    assert project.contents(first) == before and (project.output / "checkpoints/step-00000004").is_dir()
+
+
+async def test_a_run_never_touches_anothers_checkpoints(project, capsys):
+    shared, other = f"trainer.checkpoint.folder={project.folder}/shared", project.folder / "other"
+    await project.run("steps=2", shared)
+    await project.run("steps=2", f"output_dir={other}")
+    before = project.contents(project.folder / "shared") | project.contents(other)
+    third = f"output_dir={project.folder}/third"
+    with pytest.raises(CheckpointError, match="holds the checkpoints of the run in"):
+        await project.run(third, shared)
+    with pytest.raises(CheckpointError, match="is a part of the run in"):
+        await project.run(f"output_dir={other}/checkpoints")
+    await project.run("steps=4", third, f"trainer.checkpoint.folder={other}/checkpoints")
+    assert "belongs to the run in" in capsys.readouterr().err
+    assert project.contents(project.folder / "shared") | project.contents(other) == before
+
+    project.output = project.output.rename(project.folder / "moved")
+    steps = project.steps
+    assert (await project.run("steps=3", shared, f"output_dir={project.output}"))[:2] == steps
+
+
+async def test_a_trainer_that_passes_its_call_timeout_restarts_from_the_checkpoint(project, capsys):
+    source = f"""
+import os, time
+calls = []
+def fn(batch, totals):
+    calls.append(totals)
+    if len({{id(each) for each in calls}}) == 4 and not os.path.exists("{project.folder}/stuck"):
+        open("{project.folder}/stuck", "w").close()
+        time.sleep(8)
+    return -(batch.logprobs.T * batch.advantages).sum() / totals.tokens
+"""
+    loss = f"trainer.loss.name={project.use(source)}"
+    steps = await project.run(loss, "actors.trainer.call_timeout=5", "steps=5", "eval=null")
+    assert [line["step"] for line in steps] == [1, 2, 3, 4, 5]
+    assert "Restarting the trainer from step 2" in capsys.readouterr().err
 
 
 async def test_a_failed_write_keeps_the_last_good_checkpoint(project, capsys):
@@ -155,7 +225,7 @@ async def test_a_failed_write_keeps_the_last_good_checkpoint(project, capsys):
 
 async def test_a_run_stored_in_format_1_resumes(project, monkeypatch):
     """The fixture is never regenerated: every later release must open it as it is."""
-    folder = shutil.copytree(Path(__file__).with_name("stored_run"), project.folder / "stored")
+    folder = shutil.copytree(STORED, project.folder / "stored")
     monkeypatch.chdir(folder)
     project.config, project.output = folder / "run" / "config.yaml", folder / "run"
     stored, weights = project.steps, project.weights()

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from forge.data.environments.tools import ToolEnvironment
 from forge.errors import ConfigError
+from forge.rollouts.tools import ToolEnvironment
 
 
 def divide(a: float, b: float = 1) -> float:

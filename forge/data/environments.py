@@ -1,11 +1,12 @@
-"""What an environment is."""
+"""What a user writes to give a sample several turns. `forge.rollouts.environment` plays it."""
 
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from forge.data.datasets import Row
-from forge.types import Message
+from forge.types import Message, Row
+
+__all__ = ["Environment", "Step"]
 
 Observation = str | list[Message]
 """Text is a turn of the user's."""

@@ -2,8 +2,8 @@
 
 import torch
 
+from forge.harness.config import RunConfig
 from forge.models.loading import compute_dtype, load_skeleton, supports_prefix_tree
-from forge.recipes.config import RunConfig
 from forge.util.hub import resolve_model
 
 _LIBRARIES = 0.5e9

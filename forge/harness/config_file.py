@@ -1,0 +1,107 @@
+"""A run's config as a file: reading it, wherever it lies, and saving it so that a copy starts a fresh run."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from forge.harness.config import RunConfig
+from forge.util.config import load_config
+from forge.util.logging import get_logger
+from forge.util.schema import parse
+
+logger = get_logger(__name__)
+
+RUN_MARKER = "run.json"
+_DATA_KEYS = [("dataset", "path"), ("eval", "path")]
+_TEXT_KEYS = ("system_prompt", "prompt_template")
+
+
+def read_config_file(path: Path, overrides: Sequence[str]) -> RunConfig:
+    """Read a YAML file and apply `key=value` overrides."""
+    values: Any = OmegaConf.to_container(load_config(path, schema=RunConfig))
+    implied = [*_files_beside(path.resolve().parent, values), *_relinked(path, values)]
+    keys = {override.partition("=")[0] for override in overrides}
+    if "steps" in keys and "epochs" not in keys:
+        implied.append("epochs=null")
+    return parse(RunConfig, load_config(path, [*implied, *overrides], schema=RunConfig))
+
+
+def saved_settings(config: RunConfig) -> dict[str, Any]:
+    """Every setting but those that follow from another, which would otherwise stop following it."""
+    settings = config.model_dump(mode="json")
+    # Writing out the built-in engine's defaults would impose them on vLLM.
+    engine_args = config.policy.engine_args.model_dump(mode="json", exclude_unset=True)
+    settings["policy"]["engine_args"] = engine_args
+    for section in (engine_args, settings["trainer"]):
+        if section["model"] == config.model:
+            del section["model"]
+    if Path(config.trainer.checkpoint.folder) == Path(config.output_dir, "checkpoints"):
+        del settings["trainer"]["checkpoint"]["folder"]
+    if config.epochs:
+        del settings["steps"]
+    return settings
+
+
+def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted keys."""
+    flat = {}
+    for key, value in settings.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _files_beside(folder: Path, node: Any, keys: tuple[Any, ...] = ()) -> Iterator[str]:
+    """Overrides that give their full paths to the data and the code in `folder` that a config names."""
+    if isinstance(node, dict | list):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _files_beside(folder, child, (*keys, key))
+        return
+    names_a_file = isinstance(node, str) and (".py:" in node or keys in _DATA_KEYS)
+    if (
+        names_a_file
+        and keys[-1] not in _TEXT_KEYS
+        and os.path.exists(folder / (node.rpartition(":")[0] or node))
+    ):
+        yield f"{'.'.join(map(str, keys))}={_quoted(folder / node)}"
+
+
+def _relinked(path: Path, values: dict[str, Any]) -> Iterator[str]:
+    """Overrides that let a config that a run saved follow its folder."""
+    saved, at_home = flattened(values), path.name == "config.yaml" and path.with_name(RUN_MARKER).exists()
+    if at_home:
+        if Path(str(saved.get("output_dir"))).expanduser().resolve() != path.parent.resolve():
+            logger.info(f"This is the config of the run in {path.parent}, so that is its output_dir.")
+        yield f"output_dir={_quoted(path.parent)}"
+    if saved.keys() >= {"provisioner.queue_timeout", "trainer.checkpoint.folder"} and "recipe" not in saved:
+        yield from _relinked_format_1(saved, at_home)
+
+
+def _relinked_format_1(saved: dict[str, Any], at_home: bool) -> Iterator[str]:
+    """Runs of format 1 spelled out what follows from `output_dir` and `model`. Make it follow them again."""
+    checkpoints = Path(str(saved["trainer.checkpoint.folder"])).expanduser()
+    output_dir = Path(str(saved.get("output_dir"))).expanduser()
+    # A run that is under way with a folder of its own choosing must still find its checkpoints.
+    chose_it = (output_dir / RUN_MARKER).exists() and not (output_dir / "checkpoints").is_dir()
+    is_leftover = checkpoints.name == "checkpoints" and not at_home and not chose_it
+    is_copy = is_leftover and checkpoints.parent != output_dir
+    if is_copy:
+        logger.info(
+            f"This config was saved by the run in {checkpoints.parent}. Its checkpoints stay its own."
+        )
+    if is_copy or checkpoints == output_dir / "checkpoints":
+        yield "trainer.checkpoint.folder=${output_dir}/checkpoints"
+
+    models = {key: saved.get(key) for key in ("trainer.model", "policy.engine_args.model")}
+    original = checkpoints.parent / "config.yaml"
+    if is_copy and original.is_file():
+        followed = load_config(original).get("model")
+    else:
+        followed = models["trainer.model"] if is_copy and len(set(models.values())) == 1 else None
+    yield from (f"{key}=${{model}}" for key, name in models.items() if name in (saved.get("model"), followed))
+
+
+def _quoted(path: Path) -> str:
+    return "'" + str(path).replace("'", "''") + "'"

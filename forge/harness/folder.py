@@ -1,0 +1,242 @@
+"""A run's `output_dir`: who owns it, what it resumes from, and the settings it has had."""
+
+import contextlib
+import json
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import xxhash
+from omegaconf import OmegaConf
+
+from forge.errors import CheckpointError, ConfigError
+from forge.harness.config import RunConfig
+from forge.harness.config_file import RUN_MARKER, flattened, saved_settings
+from forge.models import checkpoint_folder
+from forge.models.checkpoint_folder import Checkpoint
+from forge.observability.records import read_lines, read_metrics
+from forge.util.config import dump_config, load_config
+from forge.util.hub import resolve_model
+from forge.util.logging import get_logger
+from forge.util.text import printable, shorten
+
+logger = get_logger(__name__)
+
+FORMAT = 2
+OWN_FILES = ("config.yaml", "settings.jsonl", "metrics.jsonl", "samples.jsonl", "status.json", "model")
+_OWNER = "owner.json"  # in a checkpoint folder that lies outside its run's
+_ELSEWHERE = "Choose another output_dir, or delete this one."
+_PLACES = ("output_dir", "trainer.checkpoint.folder", "resume")  # these say nothing about how a step was made
+
+
+class RunFolder:
+    def __init__(self, config: RunConfig) -> None:
+        self.path = Path(config.output_dir)
+        self._config, self._checkpoints = config, Path(config.trainer.checkpoint.folder)
+        self._marker: dict[str, Any] = {}
+        model = config.trainer.initial_model
+        folder = Path(model).expanduser()
+        self._identity = {
+            "model": model,
+            "model_path": str(folder.resolve()) if folder.is_dir() else model,
+            "weights": _fingerprint(Path(resolve_model(model))),
+            "lora": config.trainer.lora and config.trainer.lora.model_dump(exclude={"export"}),
+            "lr": config.trainer.optimizer.lr,
+        }
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What each checkpoint records of the run that made it."""
+        return self._identity | {"id": self._marker["id"]}
+
+    @property
+    def model_step(self) -> int | None:
+        """The step whose weights are in `model/`, if that is known."""
+        return self._marker.get("model_step") if (self.path / "model").exists() else None
+
+    @property
+    def finished_at(self) -> int | None:
+        """The step at which the run ended with its model written, unless it has gone on since."""
+        return self._marker.get("finished_at") if self.model_step is not None else None
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[Checkpoint | None]:
+        """Hold the folder, and give the checkpoint to go on from. A refusal changes nothing in it."""
+        with contextlib.ExitStack() as held:
+            try:
+                self._check_place()
+                held.enter_context(_locked(self.path))
+                self._read_marker()
+                is_outside = self.path.resolve() not in self._checkpoints.resolve().parents
+                if is_outside and self._checkpoints.resolve() != self.path.resolve():
+                    held.enter_context(_locked(self._checkpoints))
+                    self._check_owner()
+                checkpoint = self.newest_checkpoint()
+                self._check_resume(checkpoint)
+                if is_outside:
+                    owner = {"format": 1, "id": self._marker["id"], "output_dir": str(self.path.resolve())}
+                    _write(self._checkpoints / _OWNER, json.dumps(owner) + "\n")
+                self.note()
+            except OSError as error:
+                raise CheckpointError(f"Can't use {error.filename or self.path}: {error.strerror}.") from None
+            yield checkpoint
+
+    def newest_checkpoint(self) -> Checkpoint | None:
+        return checkpoint_folder.latest(self._checkpoints)
+
+    def note(self, **facts: Any) -> None:
+        """Keep facts about the run in `run.json`."""
+        self._marker |= facts
+        self.write(RUN_MARKER, json.dumps(self._marker | {"format": FORMAT}) + "\n")
+
+    def write(self, name: str, text: str) -> None:
+        _write(self.path / name, text)
+
+    def changes(self) -> list[str]:
+        """How the settings differ from the saved ones, key by key."""
+        before, now = flattened(self._saved_settings() or {}), flattened(saved_settings(self._config))
+        return [
+            printable(f"{key} from {shorten(before[key], 60)} to {shorten(value, 60)}")
+            for key, value in now.items()
+            if before.get(key, value) != value and key not in _PLACES
+        ]
+
+    def record_settings(self, step: int) -> None:
+        """Save the settings that the steps after `step` have. `settings.jsonl` keeps the earlier ones."""
+        history = list(read_lines(self.path / "settings.jsonl"))
+        if not history and (before := self._saved_settings()):  # a run of format 1 kept only its last
+            history = [{"step": 1, "settings": before}]
+        history = [line for line in history if line["step"] <= step]
+        settings = saved_settings(self._config)
+        if not history or history[-1]["settings"] != settings:
+            history.append({"step": step + 1, "settings": settings})
+        try:
+            self.write("settings.jsonl", "".join(json.dumps(line, default=str) + "\n" for line in history))
+            self.write("config.yaml", dump_config(settings))
+            self.note(finished_at=None)
+        except OSError as error:
+            raise CheckpointError(f"Can't write to {self.path}: {error.strerror}.") from None
+
+    def _saved_settings(self) -> Any:
+        if history := list(read_lines(self.path / "settings.jsonl")):
+            return history[-1]["settings"]
+        with contextlib.suppress(ConfigError):
+            return OmegaConf.to_container(load_config(self.path / "config.yaml"))
+        return None
+
+    def _check_place(self) -> None:
+        for folder in (self.path, self._checkpoints):
+            if (owner := run_that_holds(folder)) and owner != self.path.resolve():
+                raise CheckpointError(f"{folder} is a part of the run in {owner}. Choose another folder.")
+        if run_that_holds(self._checkpoints, ("model",)) or self._checkpoints == self.path / "model":
+            raise CheckpointError("trainer.checkpoint.folder can't be in `model`, which the run replaces.")
+        if not (self.path / RUN_MARKER).exists():
+            for name in OWN_FILES:
+                if (self.path / name).exists():
+                    raise CheckpointError(
+                        f"The run would overwrite {self.path / name}. Choose another output_dir."
+                    )
+
+    def _read_marker(self) -> None:
+        self._marker = _read_object(self.path / RUN_MARKER)
+        if self._marker.get("format", FORMAT) > FORMAT:
+            raise CheckpointError(f"{self.path} was written by a newer Forge. Upgrade Forge.")
+        if "id" not in self._marker:  # it is new, or of format 1, or a power cut has emptied it
+            known = (
+                checkpoint.run.get("id")
+                for checkpoint in checkpoint_folder.all_checkpoints(self._checkpoints)
+            )
+            self._marker["id"] = next(filter(None, known), uuid.uuid4().hex)
+
+    def _check_owner(self) -> None:
+        """Raise unless a checkpoint folder outside the run's own is this run's, or nobody's."""
+        owner = _read_object(self._checkpoints / _OWNER)
+        there = Path(owner.get("output_dir", self.path.resolve()))
+        if not owner:  # runs of format 1 left no such note, but their config names the folder
+            named = flattened(self._saved_settings() or {}).get("trainer.checkpoint.folder")
+            is_ours = named is not None and Path(named).resolve() == self._checkpoints.resolve()
+        else:
+            has_moved = (
+                _read_object(self.path / RUN_MARKER).get("id") == owner.get("id") and not there.exists()
+            )
+            is_ours = there == self.path.resolve() or has_moved
+        if not is_ours and (any(self._checkpoints.glob("step-*")) or (owner and there.exists())):
+            whose = f"the run in {there}" if owner else "another run"
+            raise CheckpointError(
+                f"{self._checkpoints} holds the checkpoints of {whose}. Choose another "
+                "trainer.checkpoint.folder; to start from one of them, name it as `model`."
+            )
+
+    def _check_resume(self, checkpoint: Checkpoint | None) -> None:
+        config, has_records = self._config, bool(read_metrics(self.path))
+        if not config.resume and (checkpoint or has_records):
+            raise CheckpointError(f"{self.path} holds an earlier run, and resume is false. {_ELSEWHERE}")
+        if not checkpoint:
+            is_best_so_far = self.model_step is not None and self.finished_at is None
+            if (self.path / "model").exists() and not is_best_so_far:
+                raise CheckpointError(f"{self.path} holds a finished run with no checkpoint. {_ELSEWHERE}")
+            if has_records:
+                logger.warning(f"{self.path} has no checkpoint to resume from, so its run starts again.")
+            return
+        before = checkpoint.run
+        if before.get("id", self._marker["id"]) != self._marker["id"]:
+            raise CheckpointError(
+                f"{checkpoint.path} is another run's. To start from it, name it as `model`."
+            )
+        if before.get("weights") != self._identity["weights"]:
+            other = before.get("model", "unknown")
+            raise CheckpointError(f"{checkpoint.path} is from a run of another model, {other}. {_ELSEWHERE}")
+        if before.get("lora") != self._identity["lora"]:
+            raise CheckpointError(
+                f"{checkpoint.path} needs trainer.lora to be {before.get('lora')}. {_ELSEWHERE}"
+            )
+
+
+def run_that_holds(
+    path: Path, names: tuple[str, ...] = (*OWN_FILES, RUN_MARKER, "checkpoints")
+) -> Path | None:
+    """The folder of the run, if any, among whose own files `path` lies."""
+    path = path.expanduser().resolve()
+    inside = (part for part in (path, *path.parents) if part.name in names)
+    return next((part.parent for part in inside if (part.parent / RUN_MARKER).exists()), None)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise CheckpointError(f"Another run is using {folder}. Stop it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _write(path: Path, text: str) -> None:
+    """Write so that a reader sees the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.tmp")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+
+
+def _fingerprint(model: Path) -> str:
+    """Tell models apart by pieces of their weights, so that a model may move or be named another way."""
+    digest = xxhash.xxh3_64()
+    for path in sorted(model.glob("model*.safetensors")):
+        with path.open("rb") as file:
+            for piece in range(32):
+                file.seek(path.stat().st_size * piece // 32)
+                digest.update(file.read(4096))
+    return digest.hexdigest()

@@ -1,0 +1,299 @@
+"""The two loops of a run: one makes batches, the other trains on them and publishes the weights.
+
+Step s trains the weights of step s - 1, so its batch may start once the generators have the weights of
+step s - 1 - max_policy_age. That one wait bounds staleness, and no sample is made only to be thrown away.
+"""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from dataclasses import dataclass, replace
+from typing import Any
+
+from forge.errors import CheckpointError, ForgeError, TrainingError
+from forge.harness.evaluation import Evaluator
+from forge.harness.folder import RunFolder
+from forge.harness.journal import Journal
+from forge.harness.plan import Plan
+from forge.harness.recipe import Run, StepRecord
+from forge.harness.services import Services
+from forge.harness.tasks import Cursor
+from forge.models.checkpoint_folder import Checkpoint
+from forge.observability.health import FailureWatch
+from forge.observability.stopwatch import Stopwatch
+from forge.rollouts.policy import Policy
+from forge.rollouts.sampler import Sampler
+from forge.types import Episode, Group, Task
+from forge.util.logging import get_logger
+from forge.util.tasks import task_group, to_the_end
+from forge.util.text import shorten
+
+logger = get_logger(__name__)
+
+_MOST_SKIPS = 3  # in a row
+
+
+@dataclass
+class Loops:
+    """Trains from a checkpoint to the end on one trainer. If that is lost, a new trainer gets new loops."""
+
+    plan: Plan
+    services: Services
+    sampler: Sampler
+    evaluator: Evaluator | None
+    folder: RunFolder
+    journal: Journal
+    checkpoint: Checkpoint | None
+
+    def __post_init__(self) -> None:
+        self.step = self._first = self._saved = self.checkpoint.step if self.checkpoint else 0
+        self._config = config = self.plan.config
+        self._trainer = self.services.trainer
+        place = self.checkpoint.run["data"] if self.checkpoint else None
+        self._cursor = Cursor(self.plan.training, config.seed, place)
+        self._batches: asyncio.Queue[asyncio.Task[tuple[list[Episode], StepRecord]]] = asyncio.Queue()
+        self._failures = FailureWatch(fatal=True)
+        self._skips = 0
+        self._watch, self._last_step_at = Stopwatch(), time.perf_counter()
+
+        self._samples = self.plan.recipe.samples  # or has turned out to
+        self._steps_of: dict[int | None, int] = {}  # each version has a new name, so none is ever mistaken
+        self._served = -float("inf")  # the step whose weights the generators have
+        self._served_changed = asyncio.Condition()
+        self._between_steps, self._one_sampling = asyncio.Lock(), asyncio.Lock()
+        # A version that still waits for the generators must not be displaced from the store.
+        self._room_in_store = asyncio.Semaphore(config.trainer.keep_versions)
+        self._serving: asyncio.Task[None] | None = None
+        self._evaluating: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        if self.checkpoint:
+            await self._trainer.load_checkpoint.call(str(self.checkpoint.path))
+        async with task_group() as self._tasks:
+            batches = self._tasks.create_task(self._batch_loop())
+            await self._training_loop()
+            batches.cancel()  # after an early stop it is ahead
+            while not self._batches.empty():
+                self._batches.get_nowait().cancel()
+        self.folder.note(finished_at=self.step)
+
+    async def save_before_stopping(self) -> None:
+        """Write a checkpoint of the present step, and wait for it."""
+        if not self._config.trainer.checkpoint.enable or self.step == self._first:
+            return
+        try:
+            with contextlib.suppress(CheckpointError):  # a write that failed gets another try
+                await self._trainer.wait_for_checkpoint.call()
+            newest = self.folder.newest_checkpoint()
+            self._saved = newest.step if newest else 0
+            await self._save(wait=True)
+            logger.info(f"Saved step {self.step}. Run the same command again to resume.")
+        except ForgeError as error:
+            logger.warning(f"Step {self.step} could not be saved: {error}")
+
+    # Making batches.
+
+    async def _batch_loop(self) -> None:
+        """Start each step's batch as soon as the generators' weights are fresh enough for it."""
+        for step in range(self._first + 1, self._config.steps + 1):
+            async with self._served_changed:
+                while self._served < step - 1 - self._config.max_policy_age:
+                    await self._served_changed.wait()
+            self._batches.put_nowait(self._tasks.create_task(self._make_batch(step)))
+
+    async def _make_batch(self, step: int) -> tuple[list[Episode], StepRecord]:
+        config, record, training = self._config, StepRecord(step), self.plan.training
+        tasks = self._cursor.take(self.plan.tasks_in(step), record, refill=not config.epochs)
+        run = Run(config, self.services.handles, record, self._cursor.take, self._sample, training.tokenize)
+        episodes = await self.plan.recipe.batch(run, tasks)
+        if not isinstance(episodes, list | tuple) or not all(isinstance(e, Episode) for e in episodes):
+            raise TrainingError(f"A recipe's batch must return a list of Episode, not {shorten(episodes)}.")
+        if not config.weight_sync:  # clipping against a sampler that never moves would soon stop all learning
+            episodes = [replace(episode, ratio_to_sampler=False) for episode in episodes]
+        if "reference" in self.services.handles:
+            with record.watch("reference"):
+                await self.services.add_reference_logprobs(list(episodes))
+        return list(episodes), record
+
+    async def _sample(self, tasks: list[Task], changes: dict[str, Any], record: StepRecord) -> list[Group]:
+        config = self._config
+        if not self._samples:
+            await self._begin_sampling()
+        if centering := config.trainer.loss.score_centering:
+            changes = {"logprobs": centering} | changes
+        params = config.policy.sampling_params.updated(changes)
+        policy = Policy(self.services.policy, params, len(tasks), config.repeats_exactly, record.watch)
+        async with self._one_sampling if config.repeats_exactly else contextlib.nullcontext():
+            groups = await self.sampler.groups(tasks, policy, record.step)
+        for group in groups:
+            self._failures.observe(group)
+        return groups
+
+    async def _begin_sampling(self) -> None:
+        """Bring up the generators, on the trainer's weights, for a recipe that didn't say it would sample."""
+        async with self._between_steps:
+            if not self._samples:
+                if "policy" not in self.services.handles:
+                    await self.services.start_policy()
+                await self._publish(push=self._config.weight_sync, evaluation=None)
+                await self._until_served()
+                self._samples = True
+
+    # Training.
+
+    async def _training_loop(self) -> None:
+        """Train on each batch as it arrives, then publish the weights."""
+        async with self._between_steps:
+            await self._end_step()
+        while self.step < self._config.steps and not self.plan.is_out_of_patience(self.journal.evaluations):
+            with self._watch("wait"):
+                episodes, record = await (await self._batches.get())
+            async with self._between_steps:
+                await to_the_end(self._learn(episodes, record))  # so a stop finds trainer and records in step
+                await self._end_step()
+        if self.step < self._config.steps:
+            logger.info("Stopping early: eval.patience evaluations in a row haven't beaten the best.")
+            await self._finish()
+        await self._until_evaluated()
+
+    async def _learn(self, episodes: list[Episode], record: StepRecord) -> None:
+        with self._watch("train"):
+            metrics = await self._trainer.train_step.call_one(episodes)
+        versions = {v for group in record.groups for sample in group.attempts for v in sample.versions}
+        if versions:
+            metrics["policy/age_max"] = self.step - min(self._steps_of.get(v, 0) for v in versions)
+        now = time.perf_counter()
+        metrics["seconds/step"] = round(now - self._last_step_at, 4)
+        self.step, self._last_step_at = self.step + 1, now
+        self._cursor.mark_trained(record.positions)
+        self.journal.step(metrics | self._watch.take(), record)
+
+        self._skips = self._skips + 1 if metrics["skipped"] else 0
+        if self._skips == _MOST_SKIPS:
+            raise TrainingError(
+                f"The loss or its gradient was not finite in {_MOST_SKIPS} steps in a row. "
+                "Lower the learning rate, or check the rewards and the loss."
+            )
+        if self._skips:
+            logger.warning(f"Step {self.step} changed nothing: its loss or gradient was not finite.")
+
+    async def _end_step(self) -> None:
+        """Save, publish and evaluate the present weights, as far as each is due."""
+        config, plan, is_last = self._config, self.plan, self.step >= self._config.steps
+        if is_last:
+            await self._finish()
+        elif self.step % config.trainer.checkpoint.interval == 0:
+            with self._watch("checkpoint"):
+                await self._save()
+
+        evaluation = None
+        is_evaluated = any(line["step"] == self.step for line in self.journal.evaluations)
+        if self.evaluator and plan.evaluates_at(self.step) and not is_evaluated:
+            with self._watch("evaluate"):
+                evaluation = {"step": self.step} | await self.evaluator.on_trainer(self.step)
+        # A recipe whose rows hold their replies may have generators only for evaluation.
+        needed = self._samples or plan.recipe.layout == "prompt" or evaluation is not None
+        await self._publish(
+            "policy" in self.services.handles and needed and (config.weight_sync or is_last), evaluation
+        )
+
+        if config.eval and plan.evaluates_at(self.step) and plan.waits_for_evaluations:
+            with self._watch("evaluate"):
+                await self._until_evaluated()
+            if config.eval.keep_best:
+                await self._keep_if_best()
+
+    async def _finish(self) -> None:
+        await self._save()
+        if not (self._config.eval and self._config.eval.keep_best):
+            await self._export()
+        await self._trainer.wait_for_checkpoint.call()
+
+    async def _keep_if_best(self) -> None:
+        """Export these weights if no evaluation whose weights were kept is as good."""
+        kept = (self.folder.model_step, self.step)
+        rivals = [line for line in self.journal.evaluations if line["step"] in kept]
+        if max(rivals, key=self.plan.merit)["step"] == self.step:
+            with self._watch("checkpoint"):
+                await self._save(wait=True)  # so that no restart goes back to before the model's step
+                await self._export()
+
+    async def _save(self, wait: bool = False) -> None:
+        """Start a checkpoint of the present step, unless that is done."""
+        if self._config.trainer.checkpoint.enable and self._saved < self.step:
+            state = self.folder.identity | {"data": self._cursor.state}
+            await self._trainer.save_checkpoint.call(state, wait=False)
+            self._saved = self.step
+        if wait:
+            await self._trainer.wait_for_checkpoint.call()
+
+    async def _export(self) -> None:
+        await self._trainer.export_model.call(str(self.folder.path / "model"))
+        self.folder.note(model_step=self.step)
+
+    # Publishing. The generators take each version, and are evaluated, while training goes on.
+
+    async def _publish(self, push: bool, evaluation: dict[str, Any] | None) -> None:
+        version = None
+        if (
+            push and self._skips and self._samples and self._steps_of
+        ):  # the last version holds these weights too
+            self._steps_of[next(reversed(self._steps_of))] = self.step
+        elif push:
+            with self._watch("wait"):
+                await self._room_in_store.acquire()
+            self._steps_of[version := uuid.uuid4().int] = self.step
+            with self._watch("push"):
+                await self._trainer.push_weights.call(version)
+        self._serving = self._tasks.create_task(self._serve(self.step, version, evaluation, self._serving))
+
+    async def _serve(
+        self,
+        step: int,
+        version: int | None,
+        evaluation: dict[str, Any] | None,
+        before: asyncio.Task[None] | None,
+    ) -> None:
+        """Update the generators, and hold them on this version until its evaluation has its samples."""
+        if before:
+            await before
+        if version is not None:
+            with self._watch("update"):
+                await self.services.policy.update_weights.fanout(version)
+            self._room_in_store.release()
+        # To repeat bit for bit, a step's samples never share a batch with an evaluation's.
+        if not self._config.repeats_exactly:
+            await self._announce(step)
+        if evaluation:
+            if self._evaluating:
+                await self._evaluating
+            sampled = asyncio.Event()
+            self._evaluating = self._tasks.create_task(self._evaluate(evaluation, sampled))
+            await sampled.wait()
+        if self._config.repeats_exactly:
+            await self._announce(step)
+
+    async def _evaluate(self, metrics: dict[str, Any], sampled: asyncio.Event) -> None:
+        groups: list[Group] = []
+        if self.evaluator and self.plan.evaluates_samples:
+            measured, groups = await self.evaluator.on_policy(metrics["step"], sampled.set)
+            metrics = metrics | measured
+        self.journal.evaluation(metrics, groups)
+        sampled.set()
+
+    async def _announce(self, step: int) -> None:
+        if step == self._first:
+            self._last_step_at = time.perf_counter()
+        async with self._served_changed:
+            self._served = step
+            self._served_changed.notify_all()
+
+    async def _until_served(self) -> None:
+        if self._serving:
+            await self._serving
+
+    async def _until_evaluated(self) -> None:
+        await self._until_served()
+        if self._evaluating:
+            await self._evaluating

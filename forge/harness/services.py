@@ -1,0 +1,135 @@
+"""The processes of a run: starting them, reporting on them, and stopping them."""
+
+import asyncio
+import contextlib
+import shutil
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from forge.actors.generator import Generator
+from forge.actors.reference_model import ReferenceModel
+from forge.actors.trainer import RLTrainer
+from forge.controller import ActorHandle, ServiceHandle, provisioner
+from forge.errors import ReplicaDiedError
+from forge.harness.config import ACTORS, RunConfig, ServiceConfig
+from forge.rollouts.policy import retry_timeouts
+from forge.training.config import ModelConfig
+from forge.types import Episode, ProvisionerConfig
+from forge.util.cores import sharing_cores
+from forge.util.imports import import_object
+from forge.util.logging import get_logger
+from forge.util.tasks import together
+
+logger = get_logger(__name__)
+
+
+class Services:
+    def __init__(self, config: RunConfig, handles: dict[str, Any], reference: str) -> None:
+        """`handles` gets each one by its name as it starts. Recipes and environments hold the same dict."""
+        self.handles = handles
+        self._config, self._reference = config, reference
+        self._options = {name: options.model_dump() for name, options in config.meshes.items()}
+        self._trainer_restarts = 0
+
+    @property
+    def policy(self) -> ServiceHandle:
+        return self.handles["policy"]
+
+    @property
+    def trainer(self) -> ActorHandle:
+        return self.handles["trainer"]
+
+    @property
+    def shared(self) -> dict[str, ServiceHandle]:
+        """The handles that other processes may keep: all but the trainer's, which a restart replaces."""
+        return {name: handle for name, handle in self.handles.items() if name != "trainer"}
+
+    async def start(self, policy: bool, trainer: bool, resuming: bool = False) -> None:
+        """Start the user's services, and beside them the generators or the trainer or both."""
+        starting = [self._start_own(name, service) for name, service in self._config.services.own.items()]
+        if policy:
+            starting.append(self.start_policy())
+        if trainer:
+            starting += [self.start_trainer(resuming), self._start_reference()]
+        await together(starting)
+
+    async def start_policy(self) -> None:
+        settings = self._config.policy.model_dump(exclude_unset=True)
+        self.handles["policy"] = await Generator.options(**self._options["policy"]).as_service(**settings)
+
+    async def start_trainer(self, resuming: bool) -> None:
+        """Start the trainer, replacing one that is dead or stuck."""
+        if "trainer" in self.handles:
+            await self.trainer.shutdown()
+            self._trainer_restarts += 1
+        settings, run = self._config.trainer.model_dump(), self._config
+        settings["checkpoint"]["enable"] = False  # the loops save, because they know the place in the data
+        if resuming and not run.trainer.checkpoint.initial_load_in_hf:
+            settings["checkpoint"]["initial_load_path"] = None  # it may be gone by now
+        settings["lr_scheduler"]["total_steps"] = run.trainer.lr_scheduler.total_steps or max(1, run.steps)
+        settings["seed"] = run.seed if run.trainer.seed is None else run.trainer.seed
+        launch = RLTrainer.options(**self._options["trainer"])
+        for tries_left in reversed(range(1 + run.actors.trainer.max_restarts)):
+            try:
+                self.handles["trainer"] = await launch.as_actor(**settings)
+                return
+            except ReplicaDiedError as error:
+                if not tries_left:
+                    raise
+                logger.warning(f"{error} Starting it again.")
+
+    async def add_reference_logprobs(self, episodes: list[Episode]) -> None:
+        """Fill in each episode's `ref_logprobs`, if the loss needs them and the recipe hasn't."""
+        lacking = [episode for episode in episodes if episode.ref_logprobs is None]
+        if "reference" in self.handles and lacking:
+            rows = await retry_timeouts(lambda: self.handles["reference"].logprobs.route(lacking))
+            for episode, logprobs in zip(lacking, rows, strict=True):
+                episode.ref_logprobs = logprobs
+
+    async def status(self) -> dict[str, list[dict[str, Any]]]:
+        status = {name: await handle.status() for name, handle in list(self.handles.items())}
+        for replica in status.get("trainer", ()):
+            replica["restarts"] = self._trainer_restarts
+        return status
+
+    async def stop(self) -> None:
+        await together(handle.shutdown() for handle in self.handles.values())
+
+    async def _start_reference(self) -> None:
+        if "reference" in self._options:
+            settings = self._config.trainer.model_dump(include=set(ModelConfig.model_fields))
+            launch = ReferenceModel.options(**self._options["reference"])
+            self.handles["reference"] = await launch.as_service(**settings | {"model": self._reference})
+
+    async def _start_own(self, name: str, service: ServiceConfig) -> None:
+        self.handles[name] = (
+            await actor_class(service).options(**self._options[name]).as_service(**service.args)
+        )
+
+
+def actor_class(service: ServiceConfig) -> Any:
+    assert service.actor
+    return import_object(
+        ACTORS.get(service.actor, service.actor) if isinstance(service.actor, str) else service.actor
+    )
+
+
+@contextlib.asynccontextmanager
+async def open_services(
+    config: RunConfig, handles: dict[str, Any], scratch: Path | None = None, reference: str | None = None
+) -> AsyncIterator[Services]:
+    """Get the run's hosts, and stop all that is started on them.
+
+    With `scratch`, processes that compute on one CPU at the same time divide its cores.
+    """
+    services = Services(config, handles, reference or config.trainer.initial_model)
+    async with contextlib.AsyncExitStack() as stack:
+        if config.provisioner.launcher != "local":
+            await provisioner.init_provisioner(ProvisionerConfig(config.provisioner))
+            stack.push_async_callback(provisioner.shutdown)
+        if scratch and not config.repeats_exactly and not all(o.with_gpus for o in config.meshes.values()):
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+            stack.enter_context(sharing_cores(scratch))
+        stack.push_async_callback(lambda: asyncio.shield(services.stop()))
+        yield services

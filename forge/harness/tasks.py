@@ -1,0 +1,180 @@
+"""From rows to tasks: which rows the model can take, and the run's place among them."""
+
+import itertools
+import math
+import random
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from forge.data.config import DatasetConfig
+from forge.data.datasets import Dataset
+from forge.data.prompts import Renderer
+from forge.errors import DataError
+from forge.harness.config import RunConfig
+from forge.harness.recipe import StepRecord
+from forge.rollouts.environment import MultiTurn
+from forge.rollouts.sampler import Rollout, SingleTurn
+from forge.types import Episode, Row, Task
+from forge.util.hub import resolve_model
+from forge.util.logging import get_logger
+from forge.util.text import printable
+
+logger = get_logger(__name__)
+
+_CHECKED_ROWS = 200
+
+
+class TaskSet:
+    """A dataset as one model sees it. Rows are rendered as they are needed, so a million cost nothing."""
+
+    def __init__(
+        self,
+        rows: Dataset,
+        source: DatasetConfig,
+        config: RunConfig,
+        layout: str,
+        services: Mapping[str, Any],
+    ) -> None:
+        from forge.models import loading  # imports torch, which a mistake in the data shouldn't wait for
+
+        args = config.policy.engine_args
+        name, trusted = args.model, args.trust_remote_code
+        if layout != "prompt":
+            name, trusted = config.trainer.initial_model, config.trainer.trust_remote_code
+        folder = resolve_model(name, weights=False)
+        self.rows, self.layout = rows, layout
+        self.context = loading.context_length(loading.load_model_config(folder, trusted), args.max_model_len)
+        self.renderer = Renderer(
+            loading.load_tokenizer(folder, trusted),
+            source.system_prompt,
+            source.chat_template_kwargs,
+            chat_template=source.chat_template,
+        )
+        self.rollout: Rollout = SingleTurn(self.renderer)
+        self._tools = None
+        if config.environment:
+            self.rollout = MultiTurn(config.environment, self.renderer, self.context, services)
+            self._tools = self.rollout.probe_tools()
+        self._seed = config.seed
+        self._new_tokens = config.policy.sampling_params.max_tokens if layout == "prompt" else 0
+        self._warned: set[str] = set()
+        self._check(source.path)
+
+    def task(self, index: int, place: object, skipped: Counter[str]) -> Task | None:
+        """A row at a `place` in the run, which fixes its seed. One that can't be used is counted instead."""
+        row = self.rows[index]
+        try:
+            if self.length(row) is not None:
+                return Task(row, random.Random(f"{self._seed}/{place}").getrandbits(62))
+            new = f" with {self._new_tokens} new tokens" if self._new_tokens else ""
+            reason, problem = (
+                "too_long",
+                f"{row.source}: the row{new} doesn't fit a context of {self.context}.",
+            )
+        except DataError as error:
+            reason, problem = "refused", str(error)
+        skipped[reason] += 1
+        self._warn_once(reason, f"{problem} Such rows are skipped, and counted in the metrics as {reason}.")
+        return None
+
+    def length(self, row: Row) -> int | None:
+        """The tokens in a row's prompt, or with its replies if those are trained. None if it doesn't fit."""
+        renderer = self.renderer_for(row)
+        try:
+            prompt_ids = renderer.render_within(row.prompt, self.context - self._new_tokens)
+            if prompt_ids is None:
+                return None
+            for problem in renderer.problems(row):
+                self._warn_once(problem, f"{row.source}: {problem}")
+            if self.layout == "prompt":
+                return len(prompt_ids)
+            longest = max(len(e.prompt_ids) + len(e.token_ids) for e in self.tokenize(row))
+        except DataError as error:
+            raise DataError(f"{row.source}: {error}") from None
+        return longest if longest <= self.context else None
+
+    def tokenize(self, row: Row) -> list[Episode]:
+        """A conversation's episodes, or a pair's two."""
+        renderer = self.renderer_for(row)
+        if row.reply is None:
+            raise DataError("The rows were read without their replies. Give the recipe a `layout`.")
+        if row.rejected is None:
+            return renderer.supervised(row.prompt, row.reply)
+        sides = [
+            renderer.supervised(row.prompt, side, every_turn=False) for side in (row.reply, row.rejected)
+        ]
+        if any(len(side) != 1 for side in sides):
+            raise DataError("the chat template rewrites earlier turns, so a pair may differ in only one.")
+        return [episode for [episode] in sides]
+
+    def renderer_for(self, row: Row) -> Renderer:
+        return self.renderer.with_tools(self._tools or row.tools)
+
+    def spread(self, count: int) -> range:
+        """The indexes of about so many rows from all over the file, so that a huge one is as quick."""
+        return range(0, len(self.rows), math.ceil(len(self.rows) / count))
+
+    def _check(self, path: str) -> None:
+        """Raise for a mistake that many rows share, before any process starts."""
+        lengths = [self.length(self.rows[index]) for index in self.spread(_CHECKED_ROWS)]
+        if not any(lengths) and not any(map(self.length, self.rows)):
+            fix = "Lower policy.sampling_params.max_tokens, or shorten" if self._new_tokens else "Shorten"
+            room = f"leaves room for {self._new_tokens} new tokens in" if self._new_tokens else "fits"
+            raise DataError(f"No row of {path} {room} a context of {self.context}. {fix} the rows.")
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            logger.warning(printable(message))
+
+
+class Cursor:
+    """The run's place in its training rows.
+
+    Shuffled epochs, end to end, give every draw a position. A checkpoint keeps the positions that have been
+    trained on, so samples that were only generated are made again after a stop.
+    """
+
+    def __init__(self, tasks: TaskSet, seed: int, state: dict[str, Any] | None) -> None:
+        self._tasks, self._seed = tasks, seed
+        self._identity = {"rows": tasks.rows.fingerprint, "seed": seed}
+        if state and any(state[key] != value for key, value in self._identity.items()):
+            logger.warning("The dataset or the seed has changed, so the data starts from its beginning.")
+            state = None
+        self._done_below: int = state["done_below"] if state else 0
+        self._done: set[int] = set(state["done"] if state else ())  # steps overlap, so there can be gaps
+        done = frozenset(self._done)
+        self._fresh = (position for position in itertools.count(self._done_below) if position not in done)
+        self._epoch, self._order = -1, np.arange(0)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self._identity | {"done_below": self._done_below, "done": sorted(self._done)}
+
+    def take(self, count: int, record: StepRecord, refill: bool = True) -> list[Task]:
+        """The next tasks. Without `refill`, a row that is skipped leaves them one short."""
+        tasks: list[Task] = []
+        drawn = 0
+        while (len(tasks) if refill else drawn) < count:
+            drawn += 1
+            record.positions.append(position := next(self._fresh))
+            if task := self._tasks.task(self._row_at(position), position, record.skipped):
+                tasks.append(task)
+        return tasks
+
+    def mark_trained(self, positions: list[int]) -> None:
+        self._done.update(positions)
+        while self._done_below in self._done:
+            self._done.remove(self._done_below)
+            self._done_below += 1
+
+    def _row_at(self, position: int) -> int:
+        epoch, place = divmod(position, len(self._tasks.rows))
+        if epoch != self._epoch:
+            # Unlike numpy's newer generators, this one promises the same stream in every release.
+            shuffler = np.random.RandomState([self._seed, epoch])
+            self._epoch, self._order = epoch, shuffler.permutation(len(self._tasks.rows))
+        return int(self._order[place])

@@ -1,0 +1,1 @@
+"""From a task to a scored group. `sampler` runs any rollout: one turn, tools or an environment."""

@@ -1,0 +1,136 @@
+"""What the harness gives a user's own recipe."""
+
+import pytest
+
+from forge.errors import ConfigError, TrainingError
+from forge.observability.records import read_metrics
+from forge.recipes import Recipe, grpo
+from forge.recipes.config import read_config
+from forge.types import Episode
+from tests.runs import BEST_OF_N
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+
+@pytest.mark.parametrize("evaluation", [[], ["eval=null"]], ids=["evaluated", "generators start late"])
+async def test_best_of_n_learns_within_the_staleness_bound(project, evaluation):
+    recipe = f"recipe={project.write('best_of_n.py', BEST_OF_N)}:BestOfN"
+    steps = await project.run(recipe, "trainer.loss.name=cross_entropy", "steps=10", *evaluation)
+    project.assert_learnt(10)
+    assert all(0 <= line["best/solved"] <= 4 and line["policy/age_max"] <= 1 for line in steps)
+    assert len(project.samples("train")) == 10 * 4 * 8
+
+
+async def test_a_recipe_that_never_samples_starts_no_generator_and_has_an_evaluation_loss(project):
+    class Parrot(Recipe):
+        loss = "cross_entropy"
+
+        def __init__(self, token):
+            self.token = token
+
+        async def batch(self, run, tasks):
+            run.log({"loss": -1, "at": run.step})
+            return [Episode([5], [self.token], None, 1.0) for _ in tasks]
+
+    config = read_config(project.config, ["steps=4"])
+    config.recipe, config.recipe_args, config.rewards = Parrot, {"token": 7}, []
+    lines = await grpo.run(config)
+    first, last = (line["eval/loss"] for line in lines if "eval/loss" in line)
+    assert list(project.status) == ["trainer"] and last < first / 2
+    assert [(line["at"], line["recipe/loss"]) for line in project.steps] == [(i, -1) for i in (1, 2, 3, 4)]
+
+
+async def test_a_task_that_is_sampled_again_gets_other_samples(project):
+    source = """
+from forge.recipes import Recipe
+class fn(Recipe):
+    async def batch(self, run, tasks):
+        first, second = [await run.sample(tasks, n=2) for _ in range(2)]
+        return first[0].samples[0].episodes(1.0)
+"""
+    await project.run(f"recipe={project.use(source)}", "steps=1", "eval=null", "max_policy_age=0")
+    assert len({sample["response"] for sample in project.samples("train")}) == 16
+
+
+@pytest.mark.parametrize(
+    "body, error, message",
+    [
+        ("pass", ConfigError, "needs the method `async def batch"),
+        ("def batch(self, run, tasks): return []", ConfigError, "needs the method `async def batch"),
+        ("async def batch(self, run, tasks): return tasks", TrainingError, "must return a list of Episode"),
+        ("async def batch(self, run, tasks): run.log({'a': 'b'})", TrainingError, "takes numbers by name"),
+        ("async def batch(self, run, tasks): 1 / 0", ZeroDivisionError, "division"),
+    ],
+)
+async def test_a_mistake_in_a_recipe_is_named(project, body, error, message):
+    recipe = project.use(f"from forge.recipes import Recipe\nclass fn(Recipe):\n    {body}")
+    with pytest.raises(error, match=message):
+        await project.run(f"recipe={recipe}", "eval=null")
+
+
+async def test_an_episode_waits_for_no_other_and_a_group_is_scored_once_complete(project):
+    """The first row's episodes can't go on until the last row's are played and scored."""
+    project.write_rows("train.jsonl", [{"prompt": f"Say {i}", "answer": i} for i in range(4)])
+    source = f"""
+import asyncio, os
+from forge.data.environments import Step
+class fn:
+    async def reset(self, row):
+        while row.target == 0 and not os.path.exists("{project.folder}/scored"):
+            await asyncio.sleep(0.01)
+        return row.prompt
+    async def step(self, text):
+        return Step()
+"""
+    reward = project.use(
+        f"def fn(response, target): return target == 3 and not open('{project.folder}/scored', 'w').close()"
+    )
+    [line] = await project.run(
+        f"environment.factory={project.use(source)}", f"rewards=['{reward}']", "steps=1", "eval=null"
+    )
+    assert (line["reward/failed"], line["reward/mean"]) == (0, 0.25)
+
+
+async def test_training_goes_on_while_an_evaluation_is_scored(project):
+    """The first evaluation's reward can't return until step 3 is recorded."""
+    source = f"""
+import time
+def fn(prompt, response):
+    while "Tell" in prompt and '"step": 3' not in open("{project.output}/metrics.jsonl").read():
+        time.sleep(0.01)
+    return len(response)
+"""
+    await project.run(f"rewards=['{project.use(source)}']", "steps=3")
+    lines = [line for line in read_metrics(project.output) if "eval/reward" in line]
+    assert [(line["step"], line["eval/reward/failed"]) for line in lines] == [(0, 0), (3, 0)]
+
+
+async def test_the_best_model_is_kept_and_patience_ends_the_run(project, capsys):
+    source = """
+def fn(prompt, response, step):
+    return {0: 1, 2: 3, 4: 2, 6: 3}[step] if "Tell" in prompt else len(set(response))
+"""
+    settings = [f"rewards=['{project.use(source)}']", "max_policy_age=0", "eval.every=2"]
+    await project.run(*settings, "steps=2", f"output_dir={project.folder}/two")
+    settings += ["eval.keep_best=true", "eval.patience=2", "steps=100"]
+    assert len(await project.run(*settings)) == 6
+    assert "The model of step 2, the best," in capsys.readouterr().out
+    for name, tensor in project.weights(project.folder / "two").items():
+        assert tensor.equal(project.weights()[name])
+    assert len(await project.run(*settings)) == 6 and "raise eval.patience" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "override, message",
+    [
+        ("services.polcy.procs=1", "needs an `actor`. Did you mean 'policy'?"),
+        ("services.judge.actor=genrator", "Did you mean 'generator'?"),
+        ("services.judge.actor=builtins:dict", "must be a subclass of forge.controller.ForgeActor"),
+        ("services.judge={actor: generator, args: {model: a}}", "services.judge.args don't fit Generator"),
+        ("recipe_args.size=2", "Check `recipe_args`"),
+    ],
+)
+async def test_a_mistake_in_the_services_is_named_before_anything_starts(project, override, message):
+    with pytest.raises(ConfigError) as raised:
+        await project.run(override)
+    assert message in str(raised.value) and not project.output.exists()
