@@ -86,7 +86,8 @@ class Reward:
         run = {
             "step": call.step,
             "services": dict(services),
-            "trainer_state": SimpleNamespace(global_step=call.step, max_steps=call.max_steps),
+            # TRL counts the steps that are done, and Forge the one under way.
+            "trainer_state": SimpleNamespace(global_step=max(call.step - 1, 0), max_steps=call.max_steps),
             "log_metric": record.log_metric,
             "log_extra": record.log_extra,
         }

@@ -152,7 +152,7 @@ class RewardPool:
             parts[name] = outcome.score
             for key, extra in outcome.extras.items():
                 if extra is None:
-                    self._warn(f"reward/{name}/{key} is left out wherever it isn't a finite number.")
+                    self._warn(f"Values of reward/{name}/{key} that aren't finite numbers are not logged.")
                 elif f"{name}/{key}" in self.names:
                     self._warn(f"'{key}' of the reward '{name}' isn't logged: '{name}/{key}' is a reward.")
                 else:

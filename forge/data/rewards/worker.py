@@ -197,10 +197,18 @@ def _launch(descriptor: int) -> "subprocess.Popen[bytes]":
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> int:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
+    """Kill a worker, then what it started, and return its exit status."""
+    process.kill()
     with contextlib.suppress(subprocess.TimeoutExpired):
-        process.communicate(timeout=5)
+        process.wait(timeout=5)
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # none is left
+        # multiprocessing's tracker outlives SIGTERM, and needs a moment to remove a pool's semaphores.
+        for _ in range(25):
+            os.killpg(process.pid, signal.SIGTERM)
+            time.sleep(0.01)
+        os.killpg(process.pid, signal.SIGKILL)
+    if process.stdin:
+        process.stdin.close()
     return process.returncode or 0
 
 
@@ -209,6 +217,7 @@ def serve(descriptor: int) -> None:
     _die_with_driver()
     _survive_stop_signals()
     del sys.argv[1:]  # a reward's file may parse them
+    sys.warnoptions.append("ignore:resource_tracker")  # that it had to clean up after a killed worker
     # A spawned child first imports its parent's main module. This one lets it import files loaded by path.
     sys.modules["__main__"].__spec__ = __spec__
     # A child that kept the socket open would hide this process's death from the driver.

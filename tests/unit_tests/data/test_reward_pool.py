@@ -12,6 +12,7 @@ import time
 import psutil
 import pytest
 
+from forge.controller import ForgeActor, endpoint
 from forge.data.rewards import MathReward
 from forge.data.rewards.config import RewardConfig
 from forge.data.rewards.pool import RewardPool
@@ -67,7 +68,7 @@ def verl_batch(data_sources, solution_strs, ground_truths, extra_infos):
 def scaled(q, a, scale=1): return scale
 def at_step(response, step): return step == 3
 def trl_at_step(completions, step, trainer_state):
-    return [(step, trainer_state.global_step, trainer_state.max_steps) == (3, 3, 10)] * len(completions)
+    return [(step, trainer_state.global_step, trainer_state.max_steps) == (3, 2, 10)] * len(completions)
 def make(length, bonus=0):
     return lambda completion_ids, **kwargs: [len(ids) == length + bonus for ids in completion_ids]
 def make_annotated(limit: int, slack: int) -> "Callable": ...
@@ -369,7 +370,7 @@ async def test_extras_are_logged_or_reported(reward, logged):
         "logging_trl/mean": 1.5,
         "logging_trl/length": len(code),
     }
-    for said in ("mean_2/nan is left out", "mean_2/pred is left", "logging_trl/text is left", "'clash' of"):
+    for said in ("mean_2/nan that aren't", "mean_2/pred that", "logging_trl/text that", "'clash' of"):
         assert said in logged.text
 
 
@@ -386,6 +387,36 @@ async def test_services_reach_each_worker_once(reward):
         pool.services = {"judge": Handle()}
         assert totals(await score(pool, "a", "b")) == [5, 5]
     assert Handle.sent == 1
+
+
+@pytest.mark.slow
+async def test_a_reward_calls_a_service_while_one_of_its_replicas_dies(monkeypatch):
+    monkeypatch.setenv("DISTRIBUTED_BACKEND", "monarch")
+
+    class Judge(ForgeActor):
+        @endpoint(idempotent=True)
+        async def grade(self, text):
+            return len(text)
+
+        @endpoint
+        async def pid(self):
+            return os.getpid()
+
+    async def awaits(response, services):
+        return await services["judge"].grade.route(response)
+
+    def blocks(response, services):
+        return asyncio.run(awaits(response, services))
+
+    judge = await Judge.options(num_replicas=2).as_service()
+    try:
+        async with RewardPool([RewardConfig(fn=awaits), RewardConfig(fn=blocks)], workers=1) as pool:
+            pool.services = {"judge": judge}
+            assert totals(await score(pool, "a", "bb")) == [2, 4]
+            os.kill(await judge.pid.route(), signal.SIGKILL)
+            assert totals(await score(pool, "a", "bb", "ccc")) == [2, 4, 6]
+    finally:
+        await judge.shutdown()
 
 
 async def test_only_a_reward_that_uses_its_target_needs_one(reward):
@@ -430,6 +461,17 @@ def reward(response, method):
     async with RewardPool(configs, workers=1) as pool:
         (sample,) = await score(pool, '"abc"')
     assert (sample.error, sample.parts) == (None, {"reward": 113, "reward_2": 113})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="looks in /dev/shm")
+async def test_a_rewards_semaphores_are_removed(reward):
+    code = "import multiprocessing as m; sys.lock = m.get_context('spawn').Lock(); time.sleep(0.5)\n"
+    code += "raise NameError(sys.lock._semlock.name)"
+    async with RewardPool([reward("run")], workers=1) as pool:
+        (sample,) = await score(pool, code)
+        semaphore = "/dev/shm/sem." + sample.error.split()[2].lstrip("/")
+        assert os.path.exists(semaphore)
+    assert not os.path.exists(semaphore)
 
 
 async def test_an_edited_or_broken_file_is_reported(reward, tmp_path, logged):
