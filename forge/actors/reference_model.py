@@ -18,7 +18,10 @@ __all__ = ["ReferenceModel"]
 
 
 class ReferenceModel(ModelActor):
-    """Takes the trainer's `model`, `dtype`, `micro_batch_tokens`, `parallelism` and `trust_remote_code`."""
+    """Scores tokens with a model that never changes.
+
+    It takes the trainer's `model`, `dtype`, `micro_batch_tokens`, `parallelism` and `trust_remote_code`.
+    """
 
     def __init__(self, model: str, **settings: Any) -> None:
         config = parse(ModelConfig, {"model": model, **settings})

@@ -15,11 +15,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """The length of the prefix that two sequences share."""
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 class PrefixTree:
-    """`paths[i]` holds the nodes that spell sequence i. Padding nodes belong to no path."""
+    """Some sequences as a tree. `paths[i]` holds the nodes that spell sequence i; padding is on no path."""
 
     def __init__(self, sequences: Sequence[list[int]], pad_to: int = 1) -> None:
         tokens: list[int] = []
@@ -41,7 +42,7 @@ class PrefixTree:
 
 
 class TreeAttention:
-    """Each node attends to itself and its ancestors. Built once per batch, called once per layer."""
+    """Attention in which each node sees itself and its ancestors. It is built per batch, called per layer."""
 
     def __init__(self, tree: PrefixTree, group: int, dtype: torch.dtype, device: torch.device) -> None:
         """`group` is the number of query heads per key-value head."""
@@ -56,14 +57,14 @@ class TreeAttention:
             start = int(queries[0])
             keys = torch.cat([(ends[:start] > start).nonzero()[:, 0], queries])
             rows = queries.repeat_interleave(group)[:, None]
-            hidden = ((rows < keys) | (rows >= ends[keys])).to(device)
-            self.masks.append(torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf))
+            masked = ((rows < keys) | (rows >= ends[keys])).to(device)
+            self.masks.append(torch.zeros_like(masked, dtype=dtype).masked_fill_(masked, -torch.inf))
             visible.append(keys)
         self.keys = torch.cat(visible).to(device)
         self.key_counts = [len(keys) for keys in visible]
 
     def __call__(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        """Everything is [node, head, channel]."""
+        """Attend. The arguments and the result are all [node, head, channel]."""
         _, heads, channels = key.shape
         # Query heads that share a key head become extra rows, which every fused kernel accepts.
         rows = query.unflatten(1, (heads, self.group)).transpose(0, 1).reshape(1, heads, -1, channels)

@@ -1,4 +1,4 @@
-"""The trainer's side: turn tensors into a version."""
+"""Publish the trainer's tensors as a weight version."""
 
 import json
 import os
@@ -82,8 +82,8 @@ class Publisher:
             raise WeightsError(f"The ranks pushed different versions at once: {versions}.")
         layout = Layout(list(offers))
         part = layout.part(ranks.rank, held, self._bucket_size)
-        async with AsyncExitStack() as turn:
-            draft, previous = await ranks.first(self._begin, turn, versions[0], layout, metadata or {})
+        async with AsyncExitStack() as write_lock:
+            draft, previous = await ranks.first(self._begin, write_lock, versions[0], layout, metadata or {})
             written = await ranks.each(self._carriers[draft.carrier].write(draft, part, previous))
             manifest = replace(draft, buckets=[bucket for buckets in written for bucket in buckets])
             await ranks.first(self._retention.commit, manifest)
@@ -96,14 +96,14 @@ class Publisher:
         Region.map.cache_clear()
 
     async def _begin(
-        self, turn: AsyncExitStack, version: int, layout: Layout, metadata: dict[str, Any]
+        self, write_lock: AsyncExitStack, version: int, layout: Layout, metadata: dict[str, Any]
     ) -> tuple[Manifest, Manifest | None]:
-        """Make room for a push. Gives its manifest so far, and that of the push before."""
+        """Make room for a push. Return its manifest so far, and that of the push before."""
         try:
             metadata = json.loads(json.dumps(metadata, allow_nan=False))
         except (TypeError, ValueError) as error:
             raise WeightsError(f"A version's metadata must be plain JSON data: {error}.") from None
-        keys = await turn.enter_async_context(self._catalog.writing(version))
+        keys = await write_lock.enter_async_context(self._catalog.writing(version))
         pushed = [key for key in keys if key.kind == "manifest"]
         if any(key.subject == str(version) for key in pushed):
             raise WeightsError(

@@ -14,7 +14,7 @@ from forge.weights.manifest import Piece, Shape, TensorSpec
 from forge.weights.region import PAGE, round_up
 
 Box = tuple[Shape, Shape]
-"""Its first index and its shape."""
+"""A block of a tensor: its first index and its shape."""
 
 
 class Offer(NamedTuple):
@@ -64,13 +64,13 @@ def _runs(mesh: Any, placements: tuple[Any, ...], shape: Shape, dim: int) -> lis
 
 
 class Layout:
-    """The image of a version: rank 0's boxes, then rank 1's, and so on. Every rank derives the same one."""
+    """Where a version's bytes lie: rank 0's boxes, then rank 1's, and so on. All ranks derive the same."""
 
     def __init__(self, offers: list[dict[str, Offer]]) -> None:
         self.tensors = {name: TensorSpec(dtype, shape, []) for name, (dtype, shape, _) in offers[0].items()}
         self._pieces: list[list[tuple[str, Piece]]] = [[] for _ in offers]
         self._edges = [0]
-        for rank, boxes in enumerate(_share_out(offers)):
+        for rank, boxes in enumerate(_assign_boxes(offers)):
             offset = self._edges[-1]
             for name, box in boxes:
                 piece = Piece(offset, *box)
@@ -88,7 +88,7 @@ class Layout:
         return Part(rank, self._edges[rank], self._edges[rank + 1], placed, bucket_size)
 
 
-def _share_out(offers: list[dict[str, Offer]]) -> list[list[tuple[str, Box]]]:
+def _assign_boxes(offers: list[dict[str, Offer]]) -> list[list[tuple[str, Box]]]:
     """Give each box to one of the ranks that hold it: the one with the least to write so far."""
     shares: list[list[tuple[str, Box]]] = [[] for _ in offers]
     loads = [0] * len(offers)
