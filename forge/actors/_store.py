@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from forge.actors._volumes import VolumeKeeper
 from forge.controller.options import Options
 from forge.runtime.cluster import driver_address, job_has_several_hosts, runtime_name
+from forge.runtime.loop import in_background
 from forge.util.logging import get_logger
 from forge.util.tasks import to_the_end
 from forge.weights.catalog import Catalog, checked_version, missing
@@ -49,7 +50,8 @@ class _SharedStore:
             if obstacle := _obstacle_to_torchstore():
                 logger.info("Weights use Forge's built-in store, because %s.", obstacle)
             if obstacle or not (url := await torchstore.callers_store()):
-                url = await stack.enter_async_context(serving(not obstacle, "ForgeWeights", driver_address()))
+                store = serving(not obstacle, torchstore.DRIVERS_STORE, driver_address())
+                url = await stack.enter_async_context(store)
             catalog = Catalog(stack.enter_context(hosted(url, job_has_several_hosts())))
             stack.push_async_callback(catalog.clear)
             self.volumes = VolumeKeeper(catalog)
@@ -72,7 +74,7 @@ async def weight_store(options: Options, *, publishes: bool) -> AsyncIterator[di
     """Keep the store open for one actor or service. Gives the environment that leads its ranks there."""
     catalog = await _store.join()
     needs_volumes = publishes and catalog.address.several_hosts
-    following = asyncio.create_task(_store.volumes.follow(options)) if needs_volumes else None
+    following = in_background(_store.volumes.follow(options)) if needs_volumes else None
     try:
         yield catalog.address.environ()
     finally:

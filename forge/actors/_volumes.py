@@ -12,6 +12,7 @@ from forge.controller.options import Options
 from forge.controller.service.service import running
 from forge.errors import ForgeError
 from forge.runtime.cluster import current_runtime, driver_address
+from forge.runtime.loop import in_background
 from forge.runtime.mesh import Blueprint, Mesh
 from forge.runtime.network import own_address
 from forge.util.logging import get_logger
@@ -51,7 +52,7 @@ class VolumeKeeper:
             meshes = [r.mesh for service in running if service.options is options for r in service.replicas]
             for host in {host for mesh in meshes if mesh.alive for host in mesh.hosts}:
                 if host not in self._volumes or self._volumes[host].done():
-                    self._volumes[host] = asyncio.create_task(self._run(host, options.hang_timeout))
+                    self._volumes[host] = in_background(self._run(host, options.hang_timeout))
             await asyncio.sleep(_POLL_SECONDS)
 
     async def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The actor between the two loops."""
+"""The actor that holds batches between sampling and training."""
 
 import asyncio
 from typing import Any
@@ -19,7 +19,7 @@ class ReplayBuffer(ForgeActor):
 
     @endpoint(concurrent=True)
     async def add(self, step: int, batch: Any) -> None:
-        """Waits for room. Steps may arrive in any order."""
+        """Store a step's batch, once there is room. Steps may arrive in any order."""
         async with self._changed:
             await self._changed.wait_for(lambda: step < self._next_step + self._capacity)
             if step < self._next_step or step in self._batches:
@@ -29,7 +29,7 @@ class ReplayBuffer(ForgeActor):
 
     @endpoint(concurrent=True)
     async def sample(self) -> Any:
-        """Waits for the next step's batch."""
+        """Take the next step's batch, once it is there."""
         async with self._changed:
             await self._changed.wait_for(lambda: self._next_step in self._batches)
             self._next_step += 1

@@ -1,32 +1,39 @@
-"""Turn Ctrl-C and SIGTERM into a cancellation, so that work can end in order."""
+"""Turn Ctrl-C, SIGTERM and the other requests to stop into a cancellation, so that work can end in order."""
 
 import asyncio
+import contextlib
 import os
 import signal
 from collections.abc import Coroutine
 from typing import Any, NoReturn, TypeVar
 
+from forge.runtime.signals import STOP_SIGNALS, survive_closed_output
 from forge.util.logging import get_logger
 
 T = TypeVar("T")
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_INSISTENT = (signal.SIGINT, signal.SIGTERM)  # the others repeat, or come before a SIGTERM, by themselves
 _ECHO_SECONDS = 1  # make and timeout pass on a signal that the whole group has had already
 
 
 class Interrupted(Exception):
+    """A signal has stopped the work."""
+
     def __init__(self, received: signal.Signals) -> None:
         self.signal = received
 
 
 def _quit(number: int, _: object) -> NoReturn:
-    os.write(2, b"Interrupted.\n")
+    with contextlib.suppress(OSError):
+        os.write(2, b"Interrupted.\n")
     os._exit(128 + number)  # an exception would wait for the download's threads
 
 
 def run_until_signalled(work: Coroutine[Any, Any, T]) -> T:
-    """A second signal ends the process at once. Its actors notice, and follow."""
+    """Run `work`, and cancel it at the first signal. A second Ctrl-C or SIGTERM ends the process at once."""
     received: list[signal.Signals] = []
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    handled = [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]
 
     async def supervise() -> T:
         loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
@@ -36,18 +43,19 @@ def run_until_signalled(work: Coroutine[Any, Any, T]) -> T:
                 received.append(number)
                 get_logger(__name__).info("Stopping. Press Ctrl-C again to quit without saving.")
                 task.cancel()
-                for each in _SIGNALS:
+                for each in _INSISTENT if number in _INSISTENT else [signal.SIGINT]:
                     loop.call_later(_ECHO_SECONDS, signal.signal, each, signal.SIG_DFL)
 
         # Until its first await, the work reads data and downloads models. That blocks the loop, and has
         # nothing to save.
-        for number in _SIGNALS:
+        for number in handled:
             signal.signal(number, _quit)
         await asyncio.sleep(0)
-        for number in _SIGNALS:
+        for number in handled:
             loop.add_signal_handler(number, stop, number)
         return await task
 
+    survive_closed_output()
     try:
         return asyncio.run(supervise())
     except asyncio.CancelledError:

@@ -1,10 +1,10 @@
 """Offer this machine to drivers that use the `hosts` launcher."""
 
 import argparse
-import signal
 from importlib.util import find_spec
 
 from forge.errors import ConfigError
+from forge.runtime.signals import block_stop_signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def run(args: argparse.Namespace) -> None:
     """Serve one driver after another, until killed."""
     if find_spec("monarch") is None:
         raise ConfigError("A worker needs Monarch. Run `pip install torchmonarch` (Linux only).")
+    block_stop_signals()
     from forge.runtime.remote import serve
 
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Monarch's loop doesn't return to Python for Ctrl-C
     serve(args.address)

@@ -39,7 +39,7 @@ class Host(ABC):
 
     @abstractmethod
     async def spawn(self, procs: int, env: dict[str, str]) -> Procs:
-        """`env` is what they should be launched with, where the runtime can do that."""
+        """Start processes, with `env` set from their launch where the runtime can do that."""
 
     async def reachable(self) -> bool:
         return True

@@ -19,31 +19,31 @@ import psutil
 
 BEAT_SECONDS = 0.5
 _GRACE_SECONDS = 3  # for descendants to clean up after themselves
-_MARK = "FORGE_RANK_ID"  # inherited, so it finds descendants that have left the process group
+_TOKEN_VARIABLE = "FORGE_RANK_ID"  # inherited, so it finds descendants that have left the process group
 
 Address = str | tuple[str, int]
 
 
-def start_guard(address: Address, token: str, patience: float) -> None:
-    """Called by a rank. `patience` is how long the driver's host may be unreachable."""
+def start_guard(address: Address, token: str, hang_timeout: float) -> None:
+    """Start this process's guard. `hang_timeout` is how long the driver's host may be unreachable."""
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)  # out of reach of the signals that a terminal sends to the driver's group
     watched, _open_until_exit = os.pipe()
-    arguments = json.dumps([os.getpid(), address, token, patience])
+    arguments = json.dumps([os.getpid(), address, token, hang_timeout])
     command = [sys.executable, "-P", __file__, arguments]
     subprocess.run(command, stdin=watched, start_new_session=True, check=True)
     os.close(watched)
-    os.environ[_MARK] = token
+    os.environ[_TOKEN_VARIABLE] = token
 
 
-def _connect(address: Address, patience: float) -> socket.socket:
+def _connect(address: Address, hang_timeout: float) -> socket.socket:
     if isinstance(address, str):
         lifeline = socket.socket(socket.AF_UNIX)
         lifeline.connect(address)
         return lifeline
-    lifeline = socket.create_connection((address[0], address[1]), timeout=patience)
+    lifeline = socket.create_connection((address[0], address[1]), timeout=hang_timeout)
     if sys.platform == "linux":
-        lifeline.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(patience * 1000))
+        lifeline.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(hang_timeout * 1000))
     return lifeline
 
 
@@ -63,16 +63,17 @@ def _alive(process: psutil.Process) -> bool:
         return False
 
 
-def _family(group: int, token: str) -> list[psutil.Process]:
-    family = []
+def _descendants(group: int, token: str) -> list[psutil.Process]:
+    """The rank's living descendants."""
+    descendants = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            if os.getpgid(process.pid) == group or process.environ().get(_MARK) == token:
-                family.append(process)
-    return [process for process in family if _alive(process)]
+            if os.getpgid(process.pid) == group or process.environ().get(_TOKEN_VARIABLE) == token:
+                descendants.append(process)
+    return [process for process in descendants if _alive(process)]
 
 
-def _end(processes: list[psutil.Process], how: signal.Signals) -> None:
+def _signal_and_wait(processes: list[psutil.Process], how: signal.Signals) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(how)
@@ -81,18 +82,20 @@ def _end(processes: list[psutil.Process], how: signal.Signals) -> None:
         time.sleep(0.01)
 
 
-def _main(pid: int, address: Address, token: str, patience: float) -> None:
+def _main(pid: int, address: Address, token: str, hang_timeout: float) -> None:
+    # Like the rank, it outlives a signal to the whole job. Only its lifeline ends it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     rank = psutil.Process(pid)
     if os.fork():  # no longer the rank's child, so a runtime that kills those spares it
         return
     with contextlib.suppress(OSError, psutil.Error):
-        lifeline = _connect(address, patience)
+        lifeline = _connect(address, hang_timeout)
         lifeline.sendall(token.encode() + b"\n")
         _watch(rank, lifeline)
         lifeline.send(b"!")  # don't keep the driver waiting for the clean-up
-    _end([rank], signal.SIGKILL)
+    _signal_and_wait([rank], signal.SIGKILL)
     for how in (signal.SIGTERM, signal.SIGKILL):
-        _end(_family(pid, token), how)
+        _signal_and_wait(_descendants(pid, token), how)
 
 
 if __name__ == "__main__":

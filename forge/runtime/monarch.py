@@ -25,14 +25,35 @@ logger = get_logger(__name__)
 
 _READERS = 8  # of a mesh's replies; each read is a trip to another thread, so one alone falls behind
 
+# Monarch's deadlines go by the clock, so it takes a suspended job for dead. Lifelines do their work instead.
+_DEADLINES = (
+    "HYPERACTOR_CHANNEL_RECONNECT_TIMEOUT",
+    "HYPERACTOR_HOST_SPAWN_READY_TIMEOUT",
+    "HYPERACTOR_MESH_ACTOR_SPAWN_MAX_IDLE",
+    "HYPERACTOR_MESH_GET_ACTOR_STATE_MAX_IDLE",
+    "HYPERACTOR_MESH_GET_PROC_STATE_MAX_IDLE",
+    "HYPERACTOR_MESH_ORPHAN_TIMEOUT",
+    "HYPERACTOR_MESH_PROC_SPAWN_MAX_IDLE",
+    "HYPERACTOR_MESH_SUPERVISION_WATCHDOG_TIMEOUT",
+    "HYPERACTOR_MESSAGE_DELIVERY_TIMEOUT",
+    "HYPERACTOR_PENDING_ACTOR_DELIVERY_TIMEOUT",
+)
+
+
+def configure_monarch() -> None:
+    """Set Monarch up for this process and those that it starts. The user's own variables win."""
+    # By default it takes ten seconds to say what killed a process.
+    os.environ.setdefault("HYPERACTOR_MESH_SUPERVISION_POLL_FREQUENCY", "1s")
+    for name in _DEADLINES:
+        os.environ.setdefault(name, "30days")
+    reread_environment()
+
 
 class MonarchRuntime(Runtime):
     def __init__(self) -> None:
         # Monarch's own hook interrupts the driver. Forge's meshes notice their faults themselves.
         monarch.actor.unhandled_fault_hook = lambda failure: logger.debug("Monarch reports: %s", failure)
-        # By default it takes ten seconds to say what killed a process.
-        os.environ.setdefault("HYPERACTOR_MESH_SUPERVISION_POLL_FREQUENCY", "1s")
-        reread_environment()
+        configure_monarch()
         self._host = _ThisHost(socket.gethostname())
 
     async def driver_host(self) -> Host:

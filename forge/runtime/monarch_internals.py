@@ -20,7 +20,7 @@ def undecorate(member: Any) -> Decorated | None:
 
 
 def reread_environment() -> None:
-    """For the settings that `monarch.config.configure` has no key for."""
+    """Apply Monarch's environment variables, which include settings that `configure` has no key for."""
     from monarch._rust_bindings.monarch_hyperactor.config import reload_config_from_env
 
     reload_config_from_env()

@@ -19,7 +19,7 @@ class DistGlobalInfo:
 
 @dataclass(frozen=True)
 class Place:
-    """Ranks fill one host after another, and `rank = dp_rank * tp_size + tp_rank`."""
+    """Where a rank is. Ranks fill one host after another, and `rank = dp_rank * tp_size + tp_rank`."""
 
     rank: int = 0
     world_size: int = 1
@@ -39,7 +39,7 @@ class Place:
         return self.rank % self.local_world_size
 
     def environment(self) -> dict[str, str]:
-        """What torch.distributed reads."""
+        """The variables that torch.distributed reads."""
         return {
             "WORLD_SIZE": str(self.world_size),
             "RANK": str(self.rank),

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from forge.errors import ConfigError
 from forge.runtime.base import visible_gpus
+from forge.runtime.signals import block_stop_signals
 
 _STOP_SECONDS = 30
 
@@ -25,7 +26,7 @@ class RayHead:
         self._process: subprocess.Popen[str] | None = None
 
     def start(self) -> str:
-        """Returns the cluster's address."""
+        """Start the cluster, and return its address."""
         # Ray reads its token once, so every cluster that this process starts has the same.
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
         pipe, command = subprocess.PIPE, [sys.executable, "-m", __name__]
@@ -53,7 +54,9 @@ def offline_env(folder: Path) -> dict[str, str]:
     }
 
 
-def _hold() -> None:
+def _run_cluster() -> None:
+    """Start the cluster, print its address, and keep it until standard input closes."""
+    block_stop_signals()
     parent = os.environ.get("RAY_TMPDIR", "/tmp")  # under a long TMPDIR, Ray's socket paths wouldn't fit
     os.makedirs(parent, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="forge-", dir=parent, ignore_cleanup_errors=True) as folder:
@@ -73,4 +76,4 @@ def _hold() -> None:
 
 
 if __name__ == "__main__":
-    _hold()
+    _run_cluster()

@@ -3,15 +3,20 @@
 import asyncio
 import ipaddress
 import os
+import signal
 import socket
+import threading
+import time
 
 import monarch.config
+import psutil
 from monarch.actor import HostMesh, attach_to_workers, enable_transport, run_worker_loop_forever
 
 from forge.errors import ConfigError, ReplicaDiedError
 from forge.runtime import network
 from forge.runtime.base import Host, Procs
-from forge.runtime.monarch import MonarchRuntime, WorkerMesh
+from forge.runtime.monarch import MonarchRuntime, WorkerMesh, configure_monarch
+from forge.runtime.signals import STOP_SIGNALS
 from forge.runtime.wire import unwrap
 from forge.util.logging import get_logger
 from forge.util.tasks import timeout
@@ -21,10 +26,14 @@ logger = get_logger(__name__)
 _TRUST = "trust_all_connections"  # the only mode that Monarch has
 _STARTUP_SECONDS = 20  # for workers that were started together with the driver
 _PROBE_SECONDS = 60
+_SAVE_SECONDS = 120  # for a driver that was signalled together with this worker
 
 
 def serve(address: str) -> None:
-    """Start processes for whichever driver connects to `address`, until killed."""
+    """Start processes for whichever driver connects to `address`, until a signal ends this one.
+
+    The stop signals must have been blocked before any thread started.
+    """
     host, port = network.split_address(address)
     host = network.resolve(host)
     if ipaddress.ip_address(host).is_unspecified:
@@ -37,7 +46,19 @@ def serve(address: str) -> None:
         "Listening on %s with no authentication: whoever can connect to this host can run code as you.",
         address,
     )
+    configure_monarch()
+    threading.Thread(target=_exit_when_signalled, name="forge-signals", daemon=True).start()
     run_worker_loop_forever(ca=_TRUST, address=network.tcp_url(host, port))
+
+
+def _exit_when_signalled() -> None:
+    """End the worker at once on Ctrl-C. On other signals, let its ranks finish a save first."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    number = signal.sigwait(set(STOP_SIGNALS) - ({signal.SIGHUP} if under_nohup else set()))
+    deadline = time.monotonic() + (0 if number == signal.SIGINT else _SAVE_SECONDS)
+    while psutil.Process().children() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    os._exit(128 + number)
 
 
 class HostsRuntime(MonarchRuntime):

@@ -15,7 +15,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 
 import monarch.config
 from monarch.job import SlurmJob
@@ -25,7 +24,9 @@ from forge.runtime import network
 from forge.runtime.guard import start_guard
 from forge.runtime.lifeline import Lifelines
 from forge.runtime.remote import HostsRuntime, RemoteHost, serve
+from forge.runtime.signals import block_stop_signals
 from forge.types import LauncherConfig
+from forge.util.tasks import timeout
 
 _HANG_SECONDS = 60  # for a node or the driver to be out of reach
 
@@ -35,12 +36,6 @@ class SlurmRuntime(HostsRuntime):
         if not shutil.which("sbatch"):
             raise ConfigError(
                 "The 'slurm' launcher needs sbatch. Run this where Slurm's commands are installed."
-            )
-        if config.nodes < 1:
-            raise ConfigError(f"The 'slurm' launcher needs at least one node, not {config.nodes}.")
-        if wrong := [argument for argument in config.slurm_args if not argument.startswith("-")]:
-            raise ConfigError(
-                f"Write each of slurm_args as one word, like --partition=gpu, not {wrong[0]!r}."
             )
         super().__init__([], driver=network.configured_address() or network.resolve(socket.gethostname()))
         self._config = config
@@ -66,35 +61,41 @@ class SlurmRuntime(HostsRuntime):
                 job_name=self._name,
                 slurm_args=["--no-kill", *config.slurm_args],
                 exclusive=False,
+                log_dir=".",  # the script would have the full path unquoted
             )
         try:
             await asyncio.to_thread(self._job.apply)
         except RuntimeError as error:
             raise ConfigError(str(error).strip()) from None
-        deadline = time.monotonic() + config.queue_timeout
-        while len(self._lifelines.peers) < config.nodes:
-            if not await asyncio.to_thread(self._in_queue):
-                raise ConfigError(
-                    f"The Slurm job ended before its nodes reached the driver at {self._driver}. See "
-                    f"slurm_*_{self._name}_*.err. If they know the driver by another address, set MY_HOST_IP."
-                )
-            if time.monotonic() > deadline:
-                raise ConfigError(
-                    f"Slurm didn't start the job within queue_timeout ({config.queue_timeout:g} s)."
-                )
-            await asyncio.sleep(2)
+        try:
+            async with timeout(config.queue_timeout):
+                await self._wait_for_nodes()
+        except TimeoutError:
+            raise ConfigError(
+                f"Slurm didn't start the job within queue_timeout ({config.queue_timeout:g} s)."
+            ) from None
         self._workers = [
             RemoteHost(network.tcp_url(ip, port)) for _, ip in sorted(self._lifelines.peers.items())
         ]
         await super()._start()
 
+    async def _wait_for_nodes(self) -> None:
+        while len(self._lifelines.peers) < self._config.nodes:
+            if not await asyncio.to_thread(self._in_queue):
+                raise ConfigError(
+                    f"The Slurm job ended before its nodes reached the driver at {self._driver}. See "
+                    f"slurm_*_{self._name}_*.err. If they know the driver by another address, set MY_HOST_IP."
+                )
+            await asyncio.sleep(2)
+
     def _in_queue(self) -> bool:
         command = ["squeue", "--noheader", "--format=%j", f"--user={getpass.getuser()}"]
-        listing = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        listing = subprocess.run(command, capture_output=True, text=True)  # it has a timeout of its own
         return listing.returncode != 0 or self._name in listing.stdout  # a busy controller proves nothing
 
 
 def _run_node(lifeline: tuple[str, int], tokens: list[str], port: int) -> None:
+    block_stop_signals()
     start_guard(lifeline, tokens[int(os.environ["SLURM_NODEID"])], _HANG_SECONDS)
     for name in ("MY_HOST_IP", "MY_HOST_IPV6"):  # sbatch passes on the driver's
         os.environ.pop(name, None)

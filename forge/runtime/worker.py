@@ -18,6 +18,7 @@ from forge.runtime.base import visible_gpus
 from forge.runtime.guard import start_guard
 from forge.runtime.loop import Stream
 from forge.runtime.ranks import Place
+from forge.runtime.signals import ignore_stop_signals, survive_closed_output
 from forge.runtime.watchdog import Watchdog
 from forge.runtime.wire import Reply, failure
 from forge.util.imports import without_gc
@@ -58,6 +59,8 @@ class Worker:
     async def attach(self, lifeline: network.Address, token: str, hang_timeout: float) -> int:
         """Tie this process to the driver, and return its id."""
         start_guard(lifeline, token, hang_timeout)
+        ignore_stop_signals()
+        survive_closed_output()
         self._watchdog.watch_threads()
         return os.getpid()
 

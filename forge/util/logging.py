@@ -8,7 +8,7 @@ from forge.errors import ConfigError
 
 
 class _Stderr(logging.Handler):
-    """Looks up `sys.stderr` for each record, because a progress bar or a notebook replaces it."""
+    """Writes to the present `sys.stderr`, because a progress bar or a notebook replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         label = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "

@@ -31,7 +31,7 @@ class _Pickler(cloudpickle.Pickler):
 
 @functools.cache
 def _send_by_value_if_needed(name: str) -> None:
-    """cloudpickle does so for `__main__` and notebooks. Add test files, and files loaded by path."""
+    """Pickle by value what test files and files loaded by path define, as cloudpickle does `__main__`."""
     module = sys.modules.get(name)
     if module is None or module.__name__ != name or name == "__main__" or not hasattr(module, "__file__"):
         return

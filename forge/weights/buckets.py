@@ -60,7 +60,7 @@ class Placed(NamedTuple):
     offset: int
     source: torch.Tensor
     dtype: torch.dtype
-    """What it is stored as."""
+    """The dtype that the tensor is stored as."""
 
 
 class Part(NamedTuple):
@@ -73,7 +73,7 @@ class Part(NamedTuple):
     bucket_size: int
 
     def buckets(self) -> Iterator[tuple[int, int]]:
-        """The offset and size of each."""
+        """The offset and size of each bucket."""
         for offset in range(self.start, self.stop, self.bucket_size):
             yield offset, min(self.bucket_size, self.stop - offset)
 

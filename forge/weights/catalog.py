@@ -32,7 +32,7 @@ from forge.weights.store.address import StoreAddress
 RENEWAL = 10.0
 EXPIRY = 60.0
 """Seconds without a renewal after which a holder on another host counts as dead."""
-_TURN = 1800.0  # seconds that a push waits for another trainer's
+_WRITER_WAIT = 1800.0  # seconds that a push waits for another trainer's
 
 
 class Key(NamedTuple):
@@ -75,7 +75,7 @@ class Catalog:
             await for_each(keys, self.delete, at_once=8)
 
     async def folders(self, keys: list[Key]) -> list[Path]:
-        """Where trainers have put this run's checkpoints."""
+        """The folders where trainers have put this run's checkpoints."""
         return [Path(os.fsdecode(bytes(await self.get(key)))) for key in keys if key.kind == "folder"]
 
     @asynccontextmanager
@@ -92,15 +92,17 @@ class Catalog:
     @asynccontextmanager
     async def writing(self, version: int) -> AsyncIterator[list[Key]]:
         """Be the run's only writer. Gives all of its keys."""
-        deadline = time.monotonic() + _TURN
-        while time.monotonic() < deadline:
+        waited = 0.0  # added up, so that a suspension doesn't count
+        while waited < _WRITER_WAIT:
             async with self._holding("writer", version) as mine:
                 keys = await self.keys()
                 if not await self._living([key for key in keys if key.kind == "writer" and key != mine]):
                     yield keys
                     return
-            await asyncio.sleep(random.uniform(0.01, 0.2))
-        raise WeightsError(f"Another trainer's push hasn't ended in {_TURN:.0f} s. Stop that trainer.")
+            pause = random.uniform(0.01, 0.2)
+            await asyncio.sleep(pause)
+            waited += pause
+        raise WeightsError(f"Another trainer's push hasn't ended in {_WRITER_WAIT:.0f} s. Stop that trainer.")
 
     async def in_use(self, keys: list[Key]) -> set[str]:
         """The versions that are pinned or being read."""
@@ -125,6 +127,8 @@ class Catalog:
             await asyncio.wait([renewal])
             with suppress(WeightsError):  # the key went with the store
                 await self.delete(key)
+            if not renewal.cancelled():
+                renewal.result()  # if it has died, the key may have expired meanwhile
 
         renewal = asyncio.create_task(renew())
         try:
@@ -134,7 +138,7 @@ class Catalog:
             await to_the_end(release())
 
     async def _living(self, keys: list[Key]) -> list[Key]:
-        """Those whose holders are alive. The others are deleted."""
+        """Return the keys whose holders are alive, and delete the others."""
         living = []
         for key in keys:
             if await self._is_alive(key):

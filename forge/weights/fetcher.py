@@ -1,10 +1,10 @@
 """The generator's side: turn a version into tensors."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 from forge.errors import WeightsError
+from forge.util.tasks import timeout
 from forge.weights.carriers import carriers
 from forge.weights.carriers.staging import Staging
 from forge.weights.catalog import Catalog, missing
@@ -13,15 +13,15 @@ from forge.weights.region import Region
 from forge.weights.snapshot import Snapshot
 from forge.weights.store.address import StoreAddress
 
-_TURN = 1800.0  # seconds that a fetch waits for the one before
+_WAIT_SECONDS = 1800  # that a fetch waits for the one before
 
 
 class UnreadableVersionError(WeightsError):
-    """Its bytes are lost or damaged, so only another push helps."""
+    """A version's bytes are lost or damaged, so only another push helps."""
 
 
 class Fetcher:
-    """One on each generator rank."""
+    """Reads weight versions for one generator rank."""
 
     def __init__(self, store: StoreAddress | None = None) -> None:
         self._catalog = Catalog(store or StoreAddress.from_environ())
@@ -30,12 +30,12 @@ class Fetcher:
 
     @property
     def bytes_fetched(self) -> int:
-        """Of buckets and deltas taken from a store or a checkpoint so far. Shared memory costs none."""
+        """The bytes taken from a store or a checkpoint so far. Shared memory costs none."""
         return self._staging.bytes_fetched
 
     @asynccontextmanager
     async def fetch(self, version: int) -> AsyncIterator[Snapshot]:
-        """All that can fail or be slow happens on entry. The version is kept until the exit."""
+        """Give a version, and keep it until the exit. All that can fail or be slow happens on entry."""
         async with self._catalog.using(version, "lease") as key, AsyncExitStack() as stack:
             try:
                 manifest = Manifest.from_json(bytes(await self._catalog.get(key)))
@@ -57,7 +57,7 @@ class Fetcher:
 
     async def _take_staging(self, stack: AsyncExitStack) -> None:
         try:
-            async with asyncio.timeout(_TURN):
+            async with timeout(_WAIT_SECONDS):
                 await stack.enter_async_context(self._staging.lock)
         except TimeoutError:
             raise WeightsError(

@@ -12,7 +12,7 @@ from forge.util.tasks import in_thread
 
 T = TypeVar("T")
 
-_PATIENCE = timedelta(minutes=30)  # for the slowest rank to write its shards
+_TIMEOUT = timedelta(minutes=30)  # for the slowest rank to write its shards
 
 
 class Ranks:
@@ -25,7 +25,7 @@ class Ranks:
         self._group: Any = None
 
     async def each(self, work: Awaitable[T]) -> list[T]:
-        """Every rank's result. If any rank's work fails, all of them raise."""
+        """Run `work` on every rank, and return all results. If it fails on any, all raise."""
         try:
             result = await work
         except Exception as error:
@@ -53,7 +53,7 @@ class Ranks:
         values = [None] * self.count
         try:
             # A CPU group of its own works from any thread, and can't interleave with training's collectives.
-            self._group = self._group or dist.new_group(backend="gloo", timeout=_PATIENCE)
+            self._group = self._group or dist.new_group(backend="gloo", timeout=_TIMEOUT)
             dist.all_gather_object(values, value, group=self._group)
         except RuntimeError as error:
             raise WeightsError(f"Another rank died or never joined the push: {error}") from error

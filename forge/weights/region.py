@@ -23,7 +23,7 @@ def round_up(size: int, unit: int) -> int:
 
 @functools.cache
 def host_id() -> str:
-    """The same in two processes exactly when they share a kernel, process ids and /dev/shm."""
+    """An id that two processes share exactly when they share a kernel, process ids and /dev/shm."""
     try:
         facts = [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
         facts.append(str(os.stat(SHM).st_dev))
@@ -43,7 +43,7 @@ class SharedFile:
 
     @classmethod
     def create(cls, size: int = 0, folder: str | None = None) -> "SharedFile":
-        """Without a folder it is plain memory, which /dev/shm's size doesn't limit."""
+        """Make a file with no name. Without a folder it is plain memory, which /dev/shm doesn't limit."""
         if folder is None and hasattr(os, "memfd_create"):
             fd = os.memfd_create("forge-weights")
             os.fchmod(fd, 0o600)
@@ -75,7 +75,7 @@ class SharedFile:
         return False
 
     def close(self) -> None:
-        """For its creator to call."""
+        """Close the file. Only the process that created it may."""
         Region.map.cache_clear()
         os.close(self.fd)
 

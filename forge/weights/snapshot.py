@@ -14,7 +14,7 @@ from forge.weights.region import Region
 
 
 class Snapshot:
-    """Valid until its `fetch` ends. Until then it can be pickled for any process on this host."""
+    """A version's tensors. Until its `fetch` ends it is valid, and can be pickled for this host."""
 
     def __init__(self, manifest: Manifest, region: Region) -> None:
         self.version = manifest.version

@@ -1,7 +1,7 @@
 """Where buckets lie. On several hosts that is a volume: a store of its own on each of the trainer's hosts."""
 
 import asyncio
-import time
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NoReturn
@@ -11,6 +11,7 @@ from forge.weights.catalog import Catalog, Key
 from forge.weights.region import host_id
 
 _STARTUP = 300.0  # seconds that a push waits for its host's volume
+_POLL_SECONDS = 0.1
 _WATCH_SECONDS = 1
 
 
@@ -25,21 +26,20 @@ class Volumes:
         await self._catalog.put(Key("volume", name, host_id()), url.encode())
 
     async def forget(self, name: str) -> None:
-        """From now on, reading from it fails at once, with no wait for a host that is gone."""
+        """Withdraw a volume, so that reading from it fails at once instead of waiting for a lost host."""
         for key in await self._catalog.keys():
             if key[:2] == ("volume", name):
                 await self._catalog.delete(key)
 
     async def nearest(self) -> str | None:
-        """The one that this process writes to."""
+        """The name of the volume that this process writes to."""
         if not self._catalog.address.several_hosts:
             return None
-        deadline = time.monotonic() + _STARTUP
-        while time.monotonic() < deadline:
+        for _ in range(math.ceil(_STARTUP / _POLL_SECONDS)):  # counted, so that a suspension uses up none
             for key in await self._catalog.keys():
                 if key.kind == "volume" and key.name == host_id():
                     return key.subject
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(_POLL_SECONDS)
         raise WeightsError(
             f"No weight volume has started on the trainer's host in {_STARTUP:.0f} s. "
             "The driver's log says why."
@@ -55,7 +55,7 @@ class Volumes:
         raise WeightsError("It was lost with the host or the process that stored it. Push the weights again")
 
     async def watch(self, names: Iterable[str | None]) -> NoReturn:
-        """Raise as soon as one is forgotten. A transfer from a host that is cut off would take minutes to."""
+        """Raise as soon as one of these volumes is forgotten, minutes before a transfer from it would."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             for name in names:

@@ -11,7 +11,7 @@ from forge.weights.region import Region, SharedFile
 
 
 class Staging:
-    """It is kept between fetches, as the base for the next delta. Other processes on the host can map it."""
+    """The copy, kept between fetches as the base for the next delta. The host's processes can map it."""
 
     def __init__(self) -> None:
         self.lock = asyncio.Lock()

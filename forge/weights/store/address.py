@@ -23,13 +23,13 @@ class Store(Protocol):
     async def put(self, key: str, value: bytes | memoryview) -> None: ...
 
     async def get(self, key: str) -> memoryview:
-        """Raises KeyError if it is missing."""
+        """Return a key's value, or raise KeyError."""
 
     async def delete(self, key: str) -> None:
-        """Does nothing if it is missing."""
+        """Remove a key, if it exists."""
 
     async def keys(self, prefix: str) -> list[str]:
-        """Those that begin with these whole parts."""
+        """List the keys that begin with these whole parts."""
 
 
 @dataclass(frozen=True)

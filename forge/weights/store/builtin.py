@@ -14,12 +14,13 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 from forge.errors import WeightsError
+from forge.runtime.network import keep_alive
 from forge.util.tasks import in_thread
 
 _REQUEST = struct.Struct("!32scIQ")  # secret, verb, bytes in the key, bytes in the value
 _REPLY = struct.Struct("!?Q")  # found, bytes in the value
 _PUT, _GET, _DELETE, _KEYS = b"p", b"g", b"d", b"k"
-_SILENCE = 60.0  # seconds without a byte before either side gives up
+_HANDSHAKE_SECONDS = 60  # after that there is no deadline, because either side may be suspended
 
 
 def _receive(connection: socket.socket, size: int) -> memoryview:
@@ -37,13 +38,17 @@ def _receive(connection: socket.socket, size: int) -> memoryview:
 def _send(connection: socket.socket, head: bytes, value: bytes | memoryview) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.sendall(head)
-    rest = memoryview(value)
-    while rest:  # `sendall` would put the timeout on the whole value
-        rest = rest[connection.send(rest) :]
+    if len(value):
+        connection.sendall(value)
+
+
+def _wait_while_alive(connection: socket.socket) -> None:
+    connection.settimeout(None)
+    keep_alive(connection)
 
 
 class StoreServer:
-    """Serves from threads, so it doesn't depend on any event loop."""
+    """The built-in store. It serves from threads, so it doesn't depend on any event loop."""
 
     def __init__(self, host: str = "127.0.0.1") -> None:
         self._values: dict[str, memoryview] = {}
@@ -65,16 +70,18 @@ class StoreServer:
         self._values.clear()
 
     def _accept(self) -> None:
-        while not self._closed:
-            with suppress(OSError):
-                connection, _ = self._listener.accept()
-                threading.Thread(target=self._answer, args=[connection], daemon=True).start()
+        with self._listener:  # if this thread dies, clients are refused instead of left waiting
+            while not self._closed:
+                with suppress(OSError):
+                    connection, _ = self._listener.accept()
+                    threading.Thread(target=self._answer, args=[connection], daemon=True).start()
 
     def _answer(self, connection: socket.socket) -> None:
         with connection, suppress(OSError):  # a client that dies halfway has changed nothing
-            connection.settimeout(_SILENCE)
+            connection.settimeout(_HANDSHAKE_SECONDS)
             secret, verb, key_size, value_size = _REQUEST.unpack(_receive(connection, _REQUEST.size))
             if hmac.compare_digest(secret, self._secret):
+                _wait_while_alive(connection)
                 key = str(_receive(connection, key_size), "utf-8")
                 reply = self._apply(verb, key, _receive(connection, value_size))
                 _send(connection, _REPLY.pack(reply is not None, len(reply or b"")), reply or b"")
@@ -112,7 +119,8 @@ class StoreClient:
         name = key.encode()
         head = _REQUEST.pack(self._secret.encode(), verb, len(name), len(value)) + name
         try:
-            with socket.create_connection((self._host, self._port), timeout=_SILENCE) as connection:
+            with socket.create_connection((self._host, self._port), _HANDSHAKE_SECONDS) as connection:
+                _wait_while_alive(connection)
                 _send(connection, head, value)
                 found, size = _REPLY.unpack(_receive(connection, _REPLY.size))
                 reply = _receive(connection, size)

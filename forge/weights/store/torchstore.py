@@ -10,17 +10,20 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from forge.errors import WeightsError
+from forge.util.tasks import timeout
 from forge.weights.store.compat import repair_torchstore
 
 SCHEME = "torchstore://"
-_DEADLINE = 120.0  # seconds for one call, which moves a bucket at most
+DRIVERS_STORE = "ForgeWeights"
+"""The name of the store that Forge starts in the driver."""
+_CALL_SECONDS = 120  # a call moves a bucket at most
 _FRAME_LIMIT = "HYPERACTOR_CODEC_MAX_FRAME_LENGTH"
 
 warnings.filterwarnings("ignore", "is_rdma_available is deprecated")  # torchstore asks on every transfer
 
 
 async def import_torchstore() -> Any:
-    """Off the event loop, because it imports torch."""
+    """Import torchstore off the event loop, because it imports torch."""
     if not hasattr(sys.modules.get("torchstore"), "__all__"):  # the last thing that it defines
         # If this is unset, torchstore sets it, prints a warning and sends every library's logs to stdout.
         os.environ.setdefault(_FRAME_LIMIT, str(10 * 2**30))
@@ -31,6 +34,8 @@ async def import_torchstore() -> Any:
 class TorchStore:
     def __init__(self, url: str) -> None:
         self._name = url.removeprefix(SCHEME)
+        # The driver may be suspended for any time, and if it ends, so do its ranks.
+        self._timeout = None if self._name == DRIVERS_STORE else _CALL_SECONDS
 
     async def put(self, key: str, value: bytes | memoryview) -> None:
         async with self._client() as client:
@@ -59,7 +64,7 @@ class TorchStore:
     async def _client(self) -> AsyncIterator[Any]:
         torchstore = await import_torchstore()
         try:
-            async with asyncio.timeout(_DEADLINE):
+            async with timeout(self._timeout):
                 yield await torchstore.client(self._name)
         except Exception as error:
             # `get` turns every failure into a KeyError, and Monarch wraps what an endpoint raised.

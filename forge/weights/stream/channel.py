@@ -1,7 +1,6 @@
 """The stream's control messages: JSON over a ZeroMQ pair, which notices when the other end has gone."""
 
 import os
-import time
 from contextlib import suppress
 from types import TracebackType
 from typing import Any
@@ -11,14 +10,13 @@ import zmq
 from forge.errors import WeightsError
 from forge.util.tasks import in_thread
 
-MEETING = 600.0
-"""Seconds that one end waits for the other to start."""
+_START_SECONDS = 600  # that one end waits for the other
 _FROZEN_MS = 60_000  # ZeroMQ's own thread answers heartbeats, so a busy peer isn't taken for a frozen one
 _POLL_MS = 100
 
 
 class Channel:
-    """A context manager. An exception that leaves it is raised at the other end too."""
+    """One end of the pair, as a context manager. An exception that leaves it reaches the other end too."""
 
     def __init__(self, handle: str, *, bind: bool) -> None:
         self._handle = handle
@@ -26,7 +24,8 @@ class Channel:
         is_file = handle.startswith("ipc://") and "@" not in handle
         self._path = handle.removeprefix("ipc://") if is_file else None
         self._owns_path = bind
-        self._deadline: float | None = time.monotonic() + MEETING
+        self._connected = False
+        self._waited = 0.0  # added up by polls, so that a suspension doesn't count
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.PAIR)
         self._socket.heartbeat_ivl, self._socket.heartbeat_timeout = _FROZEN_MS // 10, _FROZEN_MS
@@ -62,8 +61,8 @@ class Channel:
         while not self._is_ready(zmq.POLLIN):
             pass
         message: Any = self._socket.recv_json()
-        if self._deadline:  # the sender of the stream before may have hung up on us meanwhile
-            self._deadline = None
+        if not self._connected:  # the sender of the stream before may have hung up on us meanwhile
+            self._connected = True
             while self._monitor.poll(0):
                 self._monitor.recv_multipart()
         if "error" in message:
@@ -73,7 +72,7 @@ class Channel:
     async def accept(self) -> None:
         while not await in_thread(self._is_ready, zmq.POLLOUT):
             pass
-        self._deadline = None
+        self._connected = True
 
     async def reply(self) -> Any:
         while not await in_thread(self._is_ready, zmq.POLLIN):
@@ -81,13 +80,16 @@ class Channel:
         return self.receive()
 
     def _is_ready(self, event: int) -> bool:
-        """Waits only briefly, so that a caller can be cancelled."""
-        gone = self._deadline is None and self._monitor.poll(0)
-        if self._socket.poll(_POLL_MS, event):  # last words count
+        """Poll the socket, only briefly, so that a caller can be cancelled."""
+        gone = self._connected and self._monitor.poll(0)
+        if self._socket.poll(_POLL_MS, event):  # a message sent just before the end still counts
             return True
         if gone:
             self._owns_path = True  # a killed sender couldn't remove it
             raise WeightsError(f"The weight stream's {self._peer} died or froze before the end.")
-        if self._deadline and time.monotonic() > self._deadline:
-            raise WeightsError(f"No {self._peer} came to {self._handle} in {MEETING:.0f} s. Start it too.")
+        self._waited += _POLL_MS / 1000
+        if not self._connected and self._waited > _START_SECONDS:
+            raise WeightsError(
+                f"No {self._peer} came to {self._handle} in {_START_SECONDS:.0f} s. Start it too."
+            )
         return False

@@ -124,7 +124,7 @@ async def test_waiting_for_the_other_end_can_be_cancelled_and_times_out(handle, 
     sending.cancel()
     with pytest.raises(asyncio.CancelledError):
         await sending
-    monkeypatch.setattr(channel, "MEETING", 0.1)
+    monkeypatch.setattr(channel, "_START_SECONDS", 0.1)
     with pytest.raises(WeightsError, match="No receiver came"):
         await _send(handle, [0])
     with pytest.raises(WeightsError, match="No sender came"):
