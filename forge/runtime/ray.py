@@ -30,6 +30,8 @@ class RayRuntime(Runtime):
         self._address = "" if address == "local" else address
         if package == "ray" and not self._address and "ray" not in sys.modules:
             os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system: stay on loopback
+        # Ray's own handler aborts the driver three seconds after a SIGTERM, in the middle of its save.
+        os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
         self._ray: Any = importlib.import_module(package)
         self._owned = not self._ray.is_initialized()
         self._several = bool(self._address) if self._owned else len(self._ray.nodes()) > 1
