@@ -45,7 +45,7 @@ def advantage_function(config: LossConfig) -> Callable[[Group | list[float]], li
     """Load the function that gives one advantage for each of a group's `samples`, or of bare rewards."""
     spec = config.advantage or config.defaults.advantage
     name = import_path(spec)
-    fn = _BUILT_IN.get(name) or import_object(spec)
+    fn: Any = _BUILT_IN.get(name) or import_object(spec)
     if not callable(fn):
         raise ConfigError(f"The advantage {name} should be a function of a group's rewards.")
     takes_samples = "samples" in inspect.signature(fn).parameters

@@ -130,8 +130,10 @@ def _check_logprobs(name: str, values: list[Any]) -> None:
 
 
 def _is_list_of(typecode: str, values: Any) -> bool:
+    if not isinstance(values, list):
+        return False
     try:
-        array(typecode, values if isinstance(values, list) else [None])  # checks each item, at C's speed
+        array(typecode, values)  # checks each item, at C's speed
     except (TypeError, ValueError, OverflowError):
         return False
     return True

@@ -16,13 +16,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from forge.errors import ActorBrokenError, DataError
-from forge.models.loading import compute_dtype, load_model, supports_prefix_tree
+from forge.models.loading import compute_dtype, supports_prefix_tree
 from forge.models.tree import PrefixTree, TreeAttention, shared_length
 from forge.training.checks import check_episode
 from forge.training.config import ModelConfig
 from forge.training.head import head_logprobs
 from forge.training.parallel import Sharding, layers_of
-from forge.training.precision import kept_in_fp32
+from forge.training.precision import load_to_compute_in
 from forge.types import Episode
 from forge.util.cores import CoreShare
 from forge.util.hub import resolve_model
@@ -231,14 +231,12 @@ class ForwardEngine:
         """With several ranks, torch.distributed's default group must span them."""
         self.folder, self.device = resolve_model(source), device
         self.dtype = compute_dtype(config.dtype, device)
-        self.model = load_model(self.folder, "auto", config.trust_remote_code)
-        self.fp32_weights = kept_in_fp32(self.model, self.dtype)
+        self.model, self.fp32_weights = load_to_compute_in(self.dtype, self.folder, config.trust_remote_code)
         self.sharding = Sharding(ranks, config.parallelism, device)
         self._budget = config.micro_batch_tokens
         self._cores = CoreShare()
         fp32 = {p for name, p in self.model.named_parameters() if name in self.fp32_weights}
-        is_mixed = self.dtype != torch.float32
-        self._module = self._place(LogprobModel(self.model, self.dtype), fp32 if is_mixed else set())
+        self._module = self._place(LogprobModel(self.model, self.dtype), fp32)
         self.sharding.wrap_layers(self._module)
         for layer in layers_of(self._module)[::4]:
             layer.register_forward_hook(self._rebalance_cores)

@@ -3,24 +3,32 @@
 import copy
 import functools
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
 
+from forge.models.files import stored_tensors
+from forge.models.loading import load_model, load_skeleton
 
-def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
-    """Name the weights of a freshly loaded model that transformers keeps in fp32 when it runs in `dtype`."""
+
+def load_to_compute_in(dtype: torch.dtype, folder: str, trust_remote_code: bool) -> tuple[Any, set[str]]:
+    """Load a model, and name the weights that must stay fp32 when it computes in a lower `dtype`."""
+    if dtype == torch.float32:
+        # `auto` saves memory, but rounds fp32 tensors in the files to the dtype that the config declares.
+        has_fp32 = any(tensor.dtype == "F32" for tensor in stored_tensors(Path(folder)).values())
+        return load_model(folder, dtype if has_fp32 else "auto", trust_remote_code), set()
+    model = load_model(folder, "auto", trust_remote_code)
+    # transformers keeps what a family lists by name, and what it builds in fp32 whatever the dtype.
     patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
-    loaded_lower = model.config.dtype in (torch.bfloat16, torch.float16)
+    built = load_skeleton(folder, trust_remote_code, dtype).state_dict()
 
     def is_kept(name: str, tensor: torch.Tensor) -> bool:
-        if any(re.search(pattern, name) for pattern in patterns):
-            return tensor.is_floating_point()
-        # Whatever was loaded in fp32 among lower precision is fp32 by the model's own definition.
-        return tensor.dtype == torch.float32 and (loaded_lower or not isinstance(tensor, Parameter))
+        actual = built[name] if isinstance(tensor, Parameter) else tensor  # buffers are never cast
+        return actual.dtype == torch.float32 or any(re.search(pattern, name) for pattern in patterns)
 
-    return {name for name, tensor in model.state_dict(keep_vars=True).items() if is_kept(name, tensor)}
+    return model, {name for name, tensor in model.state_dict(keep_vars=True).items() if is_kept(name, tensor)}
 
 
 class WorkingCopy:

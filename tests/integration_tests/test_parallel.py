@@ -8,7 +8,7 @@ import torch
 from forge.actors.generator import Generator
 from forge.actors.reference_model import ReferenceModel
 from forge.controller.provisioner import shutdown
-from forge.errors import DataError, TrainingError
+from forge.errors import DataError, ReplicaDiedError, TrainingError
 from forge.rl.losses import StepTotals
 from forge.types import Episode
 from tests import oracle
@@ -166,3 +166,11 @@ async def test_lora_on_two_ranks_has_one_ranks_gradient(tiny_model):
         assert await two.forward_backward.call_one(batch, loss) == pytest.approx(expected, rel=1e-4)
         await asyncio.gather(one.optim_step.call(), two.optim_step.call())
         assert_same_tensors(await two.gradients.call_one(), await one.gradients.call_one(), atol=1e-5)
+
+    def break_one_rank(actor, shard):
+        if actor.rank:
+            actor.engine.model.model.layers[1].mlp.register_forward_hook(lambda *_: 1 / 0)
+
+    await two.execute_with_func_generator(break_one_rank, [])
+    with pytest.raises(ReplicaDiedError, match="ZeroDivisionError"):  # and its peer isn't left waiting
+        await two.train_step.call(random_episodes(0))

@@ -100,6 +100,28 @@ async def test_on_policy_the_ratio_is_one_at_any_temperature(tiny_model):
     assert metrics["tokens/trained"] == sum(len(c.token_ids) for c in completions)
 
 
+async def test_on_policy_with_top_p_the_ratio_is_one_and_centering_changes_nothing(tiny_model):
+    policy = await Generator.as_service(engine_args={"model": tiny_model(), "dtype": "float32"})
+    trainer = await RLTrainer.as_actor(tiny_model(), dtype="float32", optimizer={"lr": 0})
+    params = {"n": 4, "max_tokens": 10, "temperature": 0.7, "top_p": 0.5, "logprobs": 5}
+    episodes = [
+        Episode(
+            c.prompt_ids,
+            c.token_ids,
+            c.logprobs,
+            1.0,
+            temperature=0.7,
+            kept_ids=c.kept_ids,
+            top_logprobs=c.top_logprobs,
+        )
+        for c in await policy.generate.route("Hi", params)
+    ]
+    plain = await trainer.train_step.call_one(episodes)
+    assert plain["logprob_gap"] < 1e-4 and plain["loss"] == pytest.approx(-1, abs=1e-4)
+    await trainer.forward_backward.call(episodes, {"score_centering": 5})
+    assert (await trainer.optim_step.call_one())["grad_norm"] == pytest.approx(plain["grad_norm"], rel=1e-3)
+
+
 async def test_eos_is_trained_on_when_it_is_the_pad_id_too(tiny_model):
     trainer = await RLTrainer.as_actor(tiny_model(pad_token_id=2))
     metrics = await trainer.train_step.call_one(

@@ -20,6 +20,7 @@ from forge.util.schema import parse
 from tests import oracle
 from tests.episodes import random_episodes, random_pairs, weighted_episodes
 from tests.oracle import reference_model
+from tests.tiny import save_tiny_model
 from tests.trainers import OpenTrainer, assert_same_tensors, save_mixture
 
 
@@ -407,3 +408,11 @@ async def test_fp32_weights_are_computed_and_pushed_in_fp32(tmp_path, in_process
         assert values == pytest.approx(logprobs, abs=1e-5)
     await trainer.train_step.call(random_episodes(0, groups=1))
     assert (await trainer.gradients.call_one())["model.layers.1.mlp.gate.weight"].any()
+
+
+def test_fp32_tensors_in_a_bf16_models_files_are_not_rounded(tmp_path):
+    folder = save_tiny_model(tmp_path)
+    exact = dict(reference_model(folder).named_parameters())
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+    assert_same_tensors(weights_of(engine_of(folder)), exact, atol=0)
