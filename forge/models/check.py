@@ -24,6 +24,7 @@ _JSON_FILES = (
 
 def check_model(name: str, trust_remote_code: bool = False) -> None:
     """Raise whatever would stop the model from starting or exporting. No weights are loaded or downloaded."""
+    warn = get_logger(__name__).warning
     source = root = locate(name)
     derived = []
     while root.base:
@@ -40,6 +41,8 @@ def check_model(name: str, trust_remote_code: bool = False) -> None:
     for step in derived:
         changes = step.changes()
         original.check(changes)
+        if (revision := changes.lora.get("revision")) not in (None, "main"):
+            warn(f"{step.name} asks for revision {revision} of its base, but is merged into the current one.")
         if is_local and step.base is root:
             check_base(step, changes, root.folder)
     if is_local:
@@ -47,7 +50,6 @@ def check_model(name: str, trust_remote_code: bool = False) -> None:
     _check_tokenizer(original.tokenizer, original.layout.skeleton, source.name)
     _check_chat_template(original.tokenizer, source.name)
 
-    warn = get_logger(__name__).warning
     if unexpected := original.layout.unexpected():
         warn(
             f"{root.name} holds {len(unexpected)} tensors that its language model doesn't use, such as "
@@ -59,7 +61,10 @@ def check_model(name: str, trust_remote_code: bool = False) -> None:
 
 def _on_hub(source: Source) -> dict[str, files.StoredTensor]:
     published = hub.published_tensors(source.name, revision=source.folder.name)
-    return {key: files.StoredTensor(source.folder, t.dtype, tuple(t.shape)) for key, t in published.items()}
+    return {
+        key: files.StoredTensor(source.folder / files.WEIGHTS, t.dtype, tuple(t.shape))
+        for key, t in published.items()
+    }
 
 
 def _check_files(folder: Path) -> None:

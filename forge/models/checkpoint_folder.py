@@ -29,6 +29,7 @@ from forge.util.logging import get_logger
 
 FORMAT = 2
 RECORD = "checkpoint.json"
+_REPLACED = ".replaced.partial"
 _CLOCK_TICK_NS = 50_000_000  # a file system may give two writes within this time the same stamp
 
 # What this process has hashed, with the signature that the files had then.
@@ -173,7 +174,7 @@ def commit(
     flush(partial)
     partial_path(partial.parent, step, run)  # another run may have saved this step meanwhile
     final = partial.with_name(partial.name.partition(".")[0])
-    replaced = final.with_suffix(".replaced")
+    replaced = final.with_name(final.name + _REPLACED)
     if final.exists():  # moved aside first, since deleting takes long enough to be interrupted
         shutil.rmtree(replaced, ignore_errors=True)
         final.rename(replaced)
@@ -209,7 +210,7 @@ def _is_intact(path: Path) -> bool:
 def _may_remove(path: Path, run: dict[str, Any]) -> bool:
     """Whether `path` is this run's, or no run's. A damaged record may still tell."""
     if path.suffix:
-        return "".join(path.suffixes) in (".partial", _partial_suffix(run))
+        return "".join(path.suffixes) in (".partial", _REPLACED, _partial_suffix(run))
     try:
         record = json.loads((path / RECORD).read_bytes())
         return record["format"] <= FORMAT and record["run"].get("id") in (None, run.get("id"))

@@ -38,7 +38,9 @@ class Original:
             raise ConfigError(f"Can't read {unreadable[0]}, which an export copies. Change its permissions.")
         self._config = files.read_json(folder / files.CONFIG)
         skeleton = loading.load_skeleton(str(folder), trust_remote_code, torch.bfloat16)
-        self.layout = Layout(skeleton, stored or files.stored_tensors(folder), str(folder))
+        stored = stored or files.stored_tensors(folder)
+        self._origin = next((tensor.file.parent for tensor in stored.values()), folder)
+        self.layout = Layout(skeleton, stored, str(self._origin))
         self.tokenizer = loading.load_tokenizer(str(folder), trust_remote_code)
         config = loading.load_model_config(str(folder), trust_remote_code)
         self.stop_tokens = loading.eos_token_ids(str(folder), config, self.tokenizer)
@@ -151,7 +153,7 @@ class Original:
         return replaced, {weight_name(f"{module}.weight"): module for module in changes.adapted_modules}
 
     def _misfit(self, changes: Changes, cause: str) -> ConfigError:
-        return ConfigError(f"{changes.origin} was not made for the model in {self.folder}: {cause}.")
+        return ConfigError(f"{changes.origin} was not made for the model in {self._origin}: {cause}.")
 
     def _module(self, weight_name: str) -> torch.nn.Module:
         return self.layout.skeleton.get_submodule(weight_name.rpartition(".")[0])

@@ -167,7 +167,7 @@ def replacing(folder: Path) -> Iterator[Path]:
         if previous.exists() and not folder.exists():  # the last export was killed between its two renames
             previous.rename(folder)
         occupied = folder.exists() and any(folder.iterdir())
-        if occupied and not any((folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG)):
+        if occupied and not _holds_a_model(folder):
             raise CheckpointError(f"{folder} holds something other than a model. Choose another folder.")
         for leftover in (draft, previous):
             shutil.rmtree(leftover, ignore_errors=True)
@@ -189,6 +189,12 @@ def replacing(folder: Path) -> Iterator[Path]:
         ) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _holds_a_model(folder: Path) -> bool:
+    """Other programs have a config.json too."""
+    has_config = (folder / CONFIG).is_file() and b'"model_type"' in (folder / CONFIG).read_bytes()
+    return has_config or any((folder / name).exists() for name in (WEIGHTS, INDEX, ADAPTER_CONFIG))
 
 
 def _swap(new: Path, folder: Path, previous: Path) -> None:

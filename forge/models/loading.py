@@ -1,7 +1,9 @@
 """Load a causal language model and its tokenizer, and read the facts that Forge needs from its config."""
 
 import contextlib
+import math
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,12 @@ import torch
 import transformers
 
 from forge.errors import ConfigError
+from forge.models.files import stored_tensors
 from forge.models.stop_tokens import end_of_turn_ids
 
 PREFIX_TREE_FAMILIES = ("llama", "qwen2", "qwen3")
 SAMPLE_TEXT = "The answer is 42.\nSo x = (6 * 7), isn't it?"
+_FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 # transformers patches global state while it builds a model, and local actors are threads of one process.
 _building = threading.Lock()
@@ -62,15 +66,16 @@ def round_trip(tokenizer: Any) -> str:
 
 
 def load_model(folder: str, dtype: torch.dtype | str, trust_remote_code: bool = False) -> Any:
-    """The model on the CPU, without dropout: it would make the trainer disagree with the sampler."""
+    """Load the model on the CPU, without dropout: it would make the trainer disagree with the sampler."""
     transformers.utils.logging.disable_progress_bar()
-    text_config = load_model_config(folder, trust_remote_code).get_text_config()
+    config = load_model_config(folder, trust_remote_code)
+    text_config = config.get_text_config()
     caps_scores = getattr(text_config, "attn_logit_softcapping", None)  # which fused attention leaves out
     model, report = _load(
         transformers.AutoModelForCausalLM,
         folder,
         trust_remote_code,
-        dtype=dtype,
+        dtype=_lossless_dtype(folder, config) if dtype == "auto" else dtype,
         attn_implementation="eager" if caps_scores else None,
         use_safetensors=True,  # the other format is a pickle
         output_loading_info=True,
@@ -81,6 +86,16 @@ def load_model(folder: str, dtype: torch.dtype | str, trust_remote_code: bool = 
             f"{folder} has no weights for {', '.join(missing[:3])}. Use a causal language model."
         )
     return model.eval()
+
+
+def _lossless_dtype(folder: str, config: Any) -> torch.dtype:
+    """transformers goes by the config alone, and would round weights that are stored more precisely."""
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in stored_tensors(Path(folder)).values():
+        if tensor.dtype in _FLOAT_TYPES:
+            sizes[_FLOAT_TYPES[tensor.dtype]] += math.prod(tensor.shape)
+    stored = max(sizes, key=sizes.__getitem__, default=torch.float32)
+    return torch.promote_types(stored, config.get_text_config().dtype or config.dtype or stored)
 
 
 def load_skeleton(folder: str, trust_remote_code: bool = False, dtype: torch.dtype | None = None) -> Any:

@@ -182,8 +182,10 @@ def _find_base(folder: Path, names: list[str], trained_on: str | None) -> str:
     for path in (Path(name).expanduser() for name in names):
         if path.is_absolute() and path.is_dir():
             return str(path)
-        for guess in (place / path for place in (*folder.parents, Path.cwd())):
+        for guess in (place / path for place in (Path.cwd(), *folder.parents)):
             if (guess / files.CONFIG).exists() and trained_on in (None, files.fingerprint(guess)):
+                if not trained_on and guess != Path.cwd() / path:
+                    _announce(f"{folder} names {path} as its base model, which is taken to be {guess}.")
                 return str(guess)
     if trained_on and Path(names[0]).is_dir():
         raise ConfigError(

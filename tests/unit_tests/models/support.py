@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import peft
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -39,6 +40,18 @@ def assert_same_model(actual, expected):
         m if isinstance(m, torch.nn.Module) else reference_model(m) for m in (actual, expected)
     )
     torch.testing.assert_close(actual(TOKENS).logits, expected(TOKENS).logits, atol=1e-4, rtol=1e-4)
+
+
+def save_adapter(base, folder, **settings):
+    """A random adapter, saved by peft. Returns the adapted model."""
+    torch.manual_seed(0)
+    settings = {"r": 2, "lora_alpha": 6, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings
+    adapted = peft.get_peft_model(reference_model(str(base)), peft.LoraConfig(**settings)).eval()
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data + 0.05 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder)
+    return adapted
 
 
 async def trained(model, checkpoints="unused", kind=RLTrainer, **settings):

@@ -127,6 +127,7 @@ async def test_an_export_replaces_the_last_only_when_it_is_whole(model, tmp_path
         await exported(model, folder)
     assert len(list(folder.glob("model-*-of-*.safetensors"))) > 2
     (folder / "notes.txt").write_text("mine")
+    (folder.parent / "config.json").write_text('{"theme": "dark"}')
     before, trainer = contents(folder.parent), await trained(model)
 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -141,9 +142,9 @@ async def test_an_export_replaces_the_last_only_when_it_is_whole(model, tmp_path
     assert contents(folder.parent) == before
 
     await trainer.export_model.call(str(folder))
-    assert set(os.listdir(folder)) == {*os.listdir(model), "notes.txt"} and os.listdir(folder.parent) == [
-        "model"
-    ]
+    assert set(os.listdir(folder)) == {*os.listdir(model), "notes.txt"} and sorted(
+        os.listdir(folder.parent)
+    ) == ["config.json", "model"]
 
 
 async def test_adapters_are_not_merged_into_a_base_that_has_changed(model, tiny_model, tmp_path):

@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from forge.errors import ConfigError
 from forge.models.loading import as_stored, load_model, load_skeleton, named_weights
 from tests.oracle import reference_model
+from tests.unit_tests.models.support import edit_json, stored
 
 
 def test_threads_that_load_at_once_each_get_their_own_dtype_and_a_tied_head(tiny_model):
@@ -30,6 +30,11 @@ def test_a_quantized_model_is_refused(tiny_model, tmp_path):
         load_model(str(folder), torch.float32)
 
 
+def test_a_config_that_understates_the_dtype_rounds_no_weight(model):
+    edit_json(model / "config.json", dtype="bfloat16")
+    torch.testing.assert_close(named_weights(load_model(str(model), "auto")), stored(model), atol=0, rtol=0)
+
+
 def test_a_cap_on_attention_scores_is_applied(tiny_model):
     folder, tokens = tiny_model("gemma2", attn_logit_softcapping=0.1), torch.arange(3, 20)[None]
     logits = load_model(folder, torch.float32)(tokens).logits
@@ -39,8 +44,8 @@ def test_a_cap_on_attention_scores_is_applied(tiny_model):
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "mixtral"])
 def test_weights_turn_back_into_what_the_files_hold(tiny_model, family):
     """Fails if transformers changes the internal function that does this."""
-    folder, stored = tiny_model(family), {}
+    folder, reverted = tiny_model(family), {}
     skeleton = load_skeleton(folder)
     for name, tensor in named_weights(load_model(folder, torch.float32)).items():
-        stored |= as_stored(skeleton, name, tensor)
-    torch.testing.assert_close(stored, load_file(f"{folder}/model.safetensors"), atol=0, rtol=0)
+        reverted |= as_stored(skeleton, name, tensor)
+    torch.testing.assert_close(reverted, stored(folder), atol=0, rtol=0)

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -18,25 +17,20 @@ from forge.models.cache import SPARE_ENTRIES
 from forge.models.check import check_model
 from forge.models.resolve import pin_model, resolve_model
 from tests.oracle import assert_sampled_from, reference_model
-from tests.unit_tests.models.support import assert_same_model, edit_json, edit_weights, stored, trained
+from tests.unit_tests.models.support import (
+    assert_same_model,
+    edit_json,
+    edit_weights,
+    save_adapter,
+    stored,
+    trained,
+)
 
 STORED_RUN = Path(__file__).parents[1] / "recipes" / "stored_run"
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:::peft.tuners.tuners_utils", "ignore:fan_in_fan_out", "ignore:Setting `save_embedding"
 )
-
-
-def save_adapter(base, folder, **settings):
-    """A random adapter, saved by peft. Returns the adapted model."""
-    torch.manual_seed(0)
-    settings = {"r": 2, "lora_alpha": 6, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings
-    adapted = peft.get_peft_model(reference_model(str(base)), peft.LoraConfig(**settings)).eval()
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data + 0.05 * torch.randn_like(parameter)
-    adapted.save_pretrained(folder)
-    return adapted
 
 
 @pytest.mark.parametrize(
