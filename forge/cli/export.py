@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     changes = source.changes() if source.base else None
     if args.adapter and not (changes and changes.lora):
         raise ConfigError(f"{source.name} holds whole weights, and no LoRA adapter. Leave out --adapter.")
-    base = resolve.whole_model(source.base or source, args.trust_remote_code)
+    base = resolve.base_weights(source, args.trust_remote_code)
     if changes:
         resolve.check_base(source, changes, base)
     original = Original(resolve.without_weights(source), args.trust_remote_code, files.stored_tensors(base))

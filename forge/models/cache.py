@@ -16,7 +16,7 @@ import filelock
 import xxhash
 
 from forge.errors import CheckpointError
-from forge.models.files import replacing
+from forge.models.files import replacing, signature
 
 SPARE_ENTRIES = 2
 _HELD_ENTRIES = 16  # so that a notebook that goes through a hundred checkpoints doesn't keep them all
@@ -52,6 +52,11 @@ def cached_folder(kind: str, key: object, build: Callable[[Path], None]) -> Path
         raise CheckpointError(
             f"Can't use the model cache: {error}. Set HF_ASSETS_CACHE to a folder."
         ) from None
+
+
+def identity(*folders: Path) -> object:
+    """A key that changes when any of the folders does. An entry's name already says what it was made of."""
+    return [(str(path), None if (path / _IN_USE).exists() else signature(path)) for path in folders]
 
 
 def _hold(entry: Path) -> bool:

@@ -25,11 +25,8 @@ _JSON_FILES = (
 def check_model(name: str, trust_remote_code: bool = False) -> None:
     """Raise whatever would stop the model from starting or exporting. No weights are loaded or downloaded."""
     warn = get_logger(__name__).warning
-    source = root = locate(name)
-    derived = []
-    while root.base:
-        derived.append(root)
-        root = root.base
+    source = locate(name)
+    root = source.root
     folder = without_weights(source)
     _check_files(folder)
     _check_causal(loading.load_model_config(str(folder), trust_remote_code), source.name)
@@ -38,13 +35,15 @@ def check_model(name: str, trust_remote_code: bool = False) -> None:
     original = Original(
         folder, trust_remote_code, files.stored_tensors(root.folder) if is_local else _on_hub(root)
     )
-    for step in derived:
+    step = source
+    while step.base:
         changes = step.changes()
         original.check(changes)
         if (revision := changes.lora.get("revision")) not in (None, "main"):
             warn(f"{step.name} asks for revision {revision} of its base, but is merged into the current one.")
         if is_local and step.base is root:
             check_base(step, changes, root.folder)
+        step = step.base
     if is_local:
         _check_ties(original.layout, root.name)
     _check_tokenizer(original.tokenizer, original.layout.skeleton, source.name)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from forge.errors import ConfigError
 from forge.models import checkpoint_folder, files
-from forge.models.cache import cached_folder
+from forge.models.cache import cached_folder, identity
 from forge.util.hub import HUB_PREFIX, download_model
 from forge.util.logging import get_logger
 
@@ -39,6 +39,11 @@ class Source:
     @property
     def is_adapter(self) -> bool:
         return self.base is not None and (self.folder / files.ADAPTER_CONFIG).exists()
+
+    @property
+    def root(self) -> "Source":
+        """The whole model at the end of the chain of bases."""
+        return self.base.root if self.base else self
 
     def changes(self) -> "Changes":
         from forge.models import changes  # imports torch
@@ -100,9 +105,10 @@ def newest_checkpoint(run: Path) -> Path | None:
 
 
 def whole_model(source: Source, trust_remote_code: bool) -> Path:
+    """A folder with all of the model's weights, and the files that go with them."""
+    base = base_weights(source, trust_remote_code)
     if not source.base:
-        return Path(download_model(source.name)) if source.is_on_hub else source.folder
-    base = whole_model(source.base, trust_remote_code)
+        return base
 
     def build(folder: Path) -> None:
         import torch
@@ -115,7 +121,15 @@ def whole_model(source: Source, trust_remote_code: bool) -> Path:
         original = Original(without_weights(source), trust_remote_code, files.stored_tensors(base))
         original.write_model(folder, changes, torch.float32)
 
-    return cached_folder("whole", _identity(source.folder, base), build)
+    return cached_folder("whole", identity(source.folder, without_weights(source), base), build)
+
+
+def base_weights(source: Source, trust_remote_code: bool) -> Path:
+    """The folder whose weights the source's changes go into. For a whole model, that is its own."""
+    if source.base and (source.is_adapter or checkpoint_folder.read_record(source.folder).base.get("lora")):
+        return whole_model(source.base, trust_remote_code)
+    root = source.root  # any other checkpoint replaces every weight, so nothing in between need be merged
+    return Path(download_model(root.name)) if root.is_on_hub else root.folder
 
 
 def without_weights(source: Source) -> Path:
@@ -139,11 +153,11 @@ def without_weights(source: Source) -> Path:
         for name, path in (inherited | own).items():
             files.copy(path, folder / name)
 
-    return cached_folder("small", _identity(source.folder, base), build)
+    return cached_folder("small", identity(source.folder, base), build)
 
 
 def check_base(source: Source, changes: "Changes", base: Path) -> None:
-    """An adapter merged into other weights than it was trained on would make a wrong model in silence."""
+    """Object to merging LoRA's matrices into other weights than they were trained on."""
     if changes.lora and changes.base_fingerprint not in (None, files.fingerprint(base)):
         assert source.base
         problem = f"{source.name} was trained on other weights than {source.base.name} now has."
@@ -192,10 +206,6 @@ def _find_base(folder: Path, names: list[str], trained_on: str | None) -> str:
             f"{folder} was trained from another {names[0]} than the one here. Run this beside it."
         )
     return names[0]
-
-
-def _identity(*folders: Path) -> object:
-    return [(str(folder), files.signature(folder)) for folder in folders]
 
 
 @functools.cache

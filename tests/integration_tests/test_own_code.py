@@ -1,8 +1,13 @@
 """A Hub model that ships its own code."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
+
+from tests.unit_tests.models.support import contents
 
 CODE = """
 import pathlib
@@ -46,3 +51,8 @@ async def test_it_runs_only_when_trusted_and_is_exported_with_the_model(project,
         assert await project.ends(driver) == 0
     project.assert_learnt()
     assert (project.output / "model" / "own.py").exists()
+
+    checkpoint = max((project.output / "checkpoints").glob("step-*"))
+    command = [sys.executable, "-m", "forge", "export", str(checkpoint), str(project.folder / "out")]
+    subprocess.run([*command, "--trust-remote-code"], env=os.environ | env, check=True, timeout=300)
+    assert contents(project.folder / "out") == contents(project.output / "model")

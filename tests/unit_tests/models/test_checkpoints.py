@@ -14,7 +14,7 @@ from forge.models import checkpoint_folder
 from forge.models.checkpoint_folder import all_checkpoints, latest
 from tests.unit_tests.models.support import contents, edit_json, trained
 
-FORMAT_1 = Path(__file__).parents[1] / "recipes/stored_run/run/checkpoints/step-00000002"
+FORMAT_1 = Path(__file__).parents[1] / "harness/stored_run/run/checkpoints/step-00000002"
 
 
 def save(folder, step, keep=9, **run):

@@ -142,9 +142,8 @@ async def test_an_export_replaces_the_last_only_when_it_is_whole(model, tmp_path
     assert contents(folder.parent) == before
 
     await trainer.export_model.call(str(folder))
-    assert set(os.listdir(folder)) == {*os.listdir(model), "notes.txt"} and sorted(
-        os.listdir(folder.parent)
-    ) == ["config.json", "model"]
+    assert set(os.listdir(folder)) == {*os.listdir(model), "notes.txt"}
+    assert sorted(os.listdir(folder.parent)) == ["config.json", "model"]
 
 
 async def test_adapters_are_not_merged_into_a_base_that_has_changed(model, tiny_model, tmp_path):

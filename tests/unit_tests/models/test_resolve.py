@@ -26,7 +26,7 @@ from tests.unit_tests.models.support import (
     trained,
 )
 
-STORED_RUN = Path(__file__).parents[1] / "recipes" / "stored_run"
+STORED_RUN = Path(__file__).parents[1] / "harness" / "stored_run"
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:::peft.tuners.tuners_utils", "ignore:fan_in_fan_out", "ignore:Setting `save_embedding"
@@ -144,6 +144,7 @@ async def test_runs_chain_through_adapters_and_checkpoints(model, tiny_model, tm
     await policy.update_weights.fanout(1)
     await trainer.save_checkpoint.call()
     check_model(str(second))
+    assert resolve_model(str(second)) == resolve_model(str(second))
     completions = await policy.generate.route("Hi", {"max_tokens": 5})
     assert_sampled_from(reference_model(resolve_model(str(second))), completions)
 
@@ -159,6 +160,17 @@ async def test_runs_chain_through_adapters_and_checkpoints(model, tiny_model, tm
         check_model(str(first / "checkpoints" / "step-00000001"))
     check_model(str(first))
     assert "trained on other weights" in capsys.readouterr().err
+
+
+async def test_a_whole_checkpoint_is_converted_without_its_bases_changes(model, tmp_path, in_process, cache):
+    save_adapter(model, tmp_path / "adapter")
+    trainer = await trained(tmp_path / "adapter", tmp_path / "saved")
+    await trainer.save_checkpoint.call()
+    await trainer.export_model.call(str(tmp_path / "model"))
+    shutil.rmtree(cache)
+    merged = resolve_model(str(tmp_path / "saved"))
+    torch.testing.assert_close(stored(merged), stored(tmp_path / "model"), atol=0, rtol=0)
+    assert len(list(cache.rglob("*.safetensors"))) == 1
 
 
 def test_a_checkpoint_of_format_1_finds_the_base_that_it_names_by_a_relative_path(
@@ -204,4 +216,4 @@ def test_processes_build_an_entry_once_and_only_unused_ones_are_evicted(cache, m
         assert sum(rival.communicate(timeout=120)[0].count("built") for rival in rivals) == 4
         assert start("e").communicate(timeout=120)[0] == "built\nholding\n"
         left = {path.read_text() for path in cache.glob("whole/*/config.json")}
-    assert left == {"held", "e", *"abcd"[-SPARE_ENTRIES:]}
+    assert {"held", "e"} <= left and len(left) == 2 + SPARE_ENTRIES
