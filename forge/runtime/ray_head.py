@@ -4,6 +4,7 @@ A process in a session of its own holds it, so a signal to the driver's group do
 takes the cluster and its files down when its standard input closes, however the driver ends.
 """
 
+import contextlib
 import os
 import secrets
 import site
@@ -11,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import psutil
 
 from forge.errors import ConfigError
 from forge.runtime.base import visible_gpus
@@ -72,6 +75,9 @@ def _run_cluster() -> None:
             print(cluster.address_info["gcs_address"], file=answer, flush=True)
             sys.stdin.read()
         finally:
+            for process in psutil.Process().children(recursive=True):  # Ray would wait on its SIGTERMs
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
             ray.shutdown()
 
 

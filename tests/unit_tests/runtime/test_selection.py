@@ -11,7 +11,7 @@ import pytest
 from forge.controller import ForgeActor
 from forge.controller.provisioner import init_provisioner
 from forge.errors import ConfigError
-from forge.runtime.cluster import runtime_name
+from forge.runtime.cluster import check_launcher, runtime_name
 from forge.runtime.ray_head import offline_env
 from forge.types import LauncherConfig, ProvisionerConfig
 
@@ -53,6 +53,31 @@ async def test_a_launcher_that_cannot_work_is_refused(monkeypatch, backend, laun
     monkeypatch.setenv("DISTRIBUTED_BACKEND", backend)
     with pytest.raises(ConfigError, match=message):
         await init_provisioner(ProvisionerConfig(LauncherConfig(**launcher)))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"job_name": name} for name in ("my run", "a\ntouch x", "a/b", "50%", "", "a\n")),
+        *({"slurm_args": [line]} for line in ("--mem=1\ntouch x", "--mem=1\r", "gpu", "", "--comment='a")),
+        *({"slurm_args": [line]} for line in ("--comment=two words", "--comment=a#b", "-p gpu more")),
+        {"slurm_args": "--exclusive"},
+        {"queue_timeout": 0},
+    ],
+    ids=str,
+)
+def test_what_would_change_the_batch_script_is_refused(monkeypatch, settings):
+    monkeypatch.setenv("DISTRIBUTED_BACKEND", "monarch")
+    with pytest.raises(ConfigError, match=next(iter(settings))):
+        check_launcher(LauncherConfig("slurm", **settings))
+
+
+def test_sbatch_options_pass_and_ignored_keys_are_reported(monkeypatch):
+    monkeypatch.setenv("DISTRIBUTED_BACKEND", "monarch")
+    lines = ["--exclusive", "-p gpu", "--comment='two #words'", "--mem=1G --qos high"]
+    assert check_launcher(LauncherConfig("slurm", job_name="run-1.b", slurm_args=lines)) == []
+    warnings = check_launcher(LauncherConfig("local", nodes=2, slurm_args=lines))
+    assert [warning.split()[0] for warning in warnings] == ["provisioner.nodes", "provisioner.slurm_args"]
 
 
 @pytest.mark.slow
