@@ -23,6 +23,7 @@ from forge.data.messages import (
     as_list,
     basic_message,
     holds_messages,
+    parse_cell,
     read_messages,
     read_tools,
     without_nulls,
@@ -72,8 +73,9 @@ class Fields:
             self.reply = named or self.answer
         self.turns = self.prompt
         """The column that the prompt is read from. SFT prefers a whole conversation to its first question."""
-        if layout == "conversation" and self.prompt and not config.prompt_field and not self.reply:
-            self.turns = find_column(record, CONVERSATION_FIELDS) or self.prompt
+        if layout == "conversation" and self.prompt and not (config.prompt_field or config.answer_field):
+            whole = find_column(record, CONVERSATION_FIELDS)
+            self.turns = whole if whole and holds_messages(record[whole]) else self.prompt
         self._is_alpaca = not config.prompt_field and normalize(self.prompt or "") == "instruction"
         self._first_input = find_column(record, ["input"]) if self._is_alpaca else None
         self._extras: dict[str, dict[str, None]] = {name: {} for name in (*_EXTRAS, "input", "media")}
@@ -193,6 +195,10 @@ class Fields:
                 f"column, or set answer_field. {list_columns(record)}"
             )
         _refuse_empty(reply)
+        if record.get("label") is False and self.reply != "label":
+            self.notes[
+                "Rows whose 'label' is false are trained like the others. Remove them if they are bad."
+            ] = None
         if not any(t["role"] == "assistant" and t.get("weight", 1) for t in _as_messages(prompt) + reply):
             raise DataError("every assistant turn has the weight 0, so there is nothing to train on.")
         return prompt, reply
@@ -245,14 +251,16 @@ class Fields:
     def _with_context(self, record: Record, prompt: Turns) -> Turns:
         """The prompt, after the record's system message and history."""
         system, history = self._extra(record, "system"), self._history(record)
+        if system and not isinstance(record[system], str):
+            self.notes[f"'{system}' is not text, so it isn't taken for a system prompt."] = None
+            system = None
         if not system and not history:
             return prompt
         turns = _as_messages(prompt)
         start = 1 if turns and turns[0]["role"] == "system" else 0
         turns = [*turns[:start], *history, *turns[start:]]
         if system:
-            if not isinstance(text := record[system], str):
-                raise DataError(f"'{system}' should be a system prompt, not {shorten(text)}. Or rename it.")
+            text = record[system]
             if turns and turns[0]["role"] == "system" and (own := turns.pop(0)["content"]) != text:
                 text = f"{text}\n\n{own}"
             turns.insert(0, {"role": "system", "content": text})
@@ -307,7 +315,7 @@ def _required(record: Record, column: str) -> Any:
 
 def _as_turns(value: Any, column: str) -> Turns:
     """An answer's messages or text. The model learns to write a list or an object as JSON."""
-    if holds_messages(value):
+    if holds_messages(value) and holds_messages(parse_cell(value, column)):
         return read_messages(value, column)
     return (
         json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)

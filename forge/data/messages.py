@@ -15,9 +15,7 @@ _OTHER_ROLES = {
     **dict.fromkeys(("model", "bot", "ai", "chatgpt", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
 }
-_MESSAGES_AS_TEXT = re.compile(
-    r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls|reasoning_content)["']"""
-)
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 
@@ -26,7 +24,8 @@ def holds_messages(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_MESSAGES_AS_TEXT.match(value))
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and ("role" in first or first.keys() >= {"from", "value"})
+    key_sets = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+    return isinstance(first, dict) and any(first.keys() >= keys for keys in key_sets)
 
 
 def parse_cell(value: Any, column: str) -> Any:
@@ -80,11 +79,9 @@ def read_tools(value: Any, column: str) -> list[dict[str, Any]] | None:
     if isinstance(value, str) and not re.match(r"\s*\[?\s*\{", value):
         return None
     tools = as_list(value, column)
-    if not all(isinstance(tool, dict) for tool in tools):
-        return None
-    functions = [tool.get("function") or tool for tool in tools]
+    functions = [tool.get("function") or tool if isinstance(tool, dict) else None for tool in tools]
     if not all(isinstance(function, dict) and function.get("name") for function in functions):
-        raise DataError(f"each tool in '{column}' needs a name, but they are {shorten(tools)}.")
+        return None
     return [
         tool if tool.get("function") else {"type": "function", "function": _without(tool, "type")}
         for tool in tools

@@ -174,7 +174,7 @@ class Renderer:
         system = turns.pop(0) if has_system else {"role": "system", "content": self.system_prompt}
         if self.tools and not self._tools_for_template:
             instructions = _TOOL_INSTRUCTIONS.format(schemas="\n".join(map(json.dumps, self.tools)))
-            if template and not system["content"] and not template.writes_system:
+            if template and not template.writes_system:
                 turns[0] = turns[0] | {"content": f"{instructions}\n\n{turns[0]['content']}"}
             else:
                 system = system | {"content": "\n\n".join(filter(None, [system["content"], instructions]))}
@@ -270,6 +270,8 @@ class Renderer:
             marks = {mark: part for mark, part in marks.items() if mark not in unanswered}
         text = shown(outline)
         missing = [part for mark, part in marks.items() if mark not in text]
+        if self.system_prompt and self._template and not self._template.writes_system:
+            missing.append("system_prompt")
         known = ("role", "content", "tool_calls", "weight", *_REASONING_KEYS)
         for role, key in dict.fromkeys((m["role"], key) for m in outline for key in m if key not in known):
             try:

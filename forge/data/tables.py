@@ -17,6 +17,7 @@ logger = get_logger(__name__)
 HeaderScore = Callable[[list[str]], int]
 
 HEADER_SEARCH_ROWS = 30
+_SNIFFED = 100_000  # characters of a line
 _NO_DELIMITER = "\x1f"
 _EXCEL_TEXT = re.compile(r'="([^"]*)"')  # how exports stop Excel from dropping the zeros of 007
 
@@ -28,6 +29,8 @@ def read_csv(text: str, path: Path, header_score: HeaderScore) -> Records:
     if dialect["delimiter"] == "\t" and not _parses(text, dialect):
         logger.warning(f"{path} has quotes that don't pair up, so each of them is read as part of its cell.")
         dialect["quoting"] = csv.QUOTE_NONE
+    opening = (next(csv.reader([line[:_SNIFFED]], **dialect)) for line in _lines(text))
+    report_rows_above(list(itertools.islice(opening, header_line)), f"{path}:{header_line}")
     reader = csv.reader(_lines(text, skip=header_line - 1), strict=True, **dialect)
     advice = f"Put double quotes around a cell that holds {dialect['delimiter']!r}."
     return name_cells(_rows(reader, path, header_line), path, advice)
@@ -37,6 +40,13 @@ def header_rank(cells: list[str], header_score: HeaderScore) -> tuple[int, int]:
     """How much a row looks like the header. A title above it has one cell, and no name that Forge knows."""
     names = [name for cell in cells if (name := cell.strip())]
     return header_score(names), min(len(names), 2)
+
+
+def report_rows_above(opening: list[list[str]], where: str) -> None:
+    """Warn if the rows above the header, which is the last of `opening`, look like more than a title."""
+    widths = [sum(bool(cell.strip()) for cell in row) for row in opening]
+    if any(width >= max(widths[-1], 2) for width in widths[:-1]):
+        logger.warning(f"{where} is taken for the header, so the rows above it are left out.")
 
 
 def name_cells(rows: Iterable[tuple[int, list[str]]], path: Path, advice: str) -> Records:
@@ -74,7 +84,7 @@ def _find_header(text: str, header_score: HeaderScore) -> tuple[int, dict[str, A
     candidates = []
     for number, line in enumerate(itertools.islice(_lines(text), HEADER_SEARCH_ROWS), 1):
         for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+            cells = next(csv.reader([line[:_SNIFFED]], delimiter=delimiter, skipinitialspace=True))
             rank = (header_rank(cells, header_score), -number, len(cells))
             candidates.append((rank, number, delimiter if len(cells) > 1 else _NO_DELIMITER))
     _, number, delimiter = max(candidates, default=((), 1, ","))

@@ -15,7 +15,7 @@ from openpyxl.styles.numbers import BUILTIN_FORMATS
 from openpyxl.utils.datetime import to_excel
 
 from forge.data.columns import Records
-from forge.data.tables import HEADER_SEARCH_ROWS, HeaderScore, header_rank, name_cells
+from forge.data.tables import HEADER_SEARCH_ROWS, HeaderScore, header_rank, name_cells, report_rows_above
 from forge.errors import DataError
 from forge.util.logging import get_logger
 from forge.util.schema import suggest
@@ -33,41 +33,47 @@ def read_workbook(data: bytes, path: Path, sheet_name: str | None, header_score:
     """The records of the sheet of that name, or else of the only visible one that holds a dataset."""
     workbook, with_formulas, has_pictures = _open(data, path)
     sheet = _choose_sheet(workbook, path, sheet_name, header_score)
-    cells = _cells(sheet)
     header_row = _find_header(sheet, header_score)[1]
     formulas = [
-        sheet.cell(cell.row, cell.column)
-        for cell in _cells(with_formulas[sheet.title])
-        if cell.data_type == "f" and cell.row >= header_row
+        sheet[cell.coordinate] for cell in _cells(with_formulas[sheet.title]) if cell.data_type == "f"
     ]
-    for cell in formulas:
+    _check_cells([cell for cell in {*_cells(sheet), *formulas} if cell.row >= header_row], path)
+    _report_doubts(sheet, formulas, has_pictures, path)
+    rows = _rows(_cells(sheet))
+    for merged in sheet.merged_cells.ranges:  # a cell that spans several rows belongs to each of them
+        if merged.min_row > header_row and (text := rows.get(merged.min_row, {}).get(merged.min_col)):
+            for row in range(merged.min_row, merged.max_row + 1):
+                if row in rows:
+                    rows[row][merged.min_col] = text
+    table = [(row, _dense(rows[row])) for row in sorted(rows)]
+    report_rows_above([cells for row, cells in table if row <= header_row], f"{path}:{header_row}")
+    return name_cells((entry for entry in table if entry[0] >= header_row), path, "Give each column a name.")
+
+
+def _check_cells(cells: list[Any], path: Path) -> None:
+    """Refuse the first cell that has no value to display."""
+    for cell in sorted(cells, key=lambda cell: (cell.row, cell.column)):
+        if cell.data_type == "e":
+            raise DataError(f"{path}:{cell.row}: {cell.coordinate} shows the error {cell.value}. Correct it.")
         if cell.value is None and cell.data_type == "n":
             raise DataError(
                 f"{path}:{cell.row}: the formula in {cell.coordinate} has never been calculated. "
                 "Open the workbook in a spreadsheet program, and save it."
             )
-    cells = [cell for cell in cells if cell.row >= header_row]
-    if error := next((cell for cell in cells if cell.data_type == "e"), None):
-        raise DataError(f"{path}:{error.row}: {error.coordinate} shows the error {error.value}. Correct it.")
-    notes = {
-        "has pictures, which are left out": has_pictures,
-        "has hidden rows, which are read like the others": any(
-            r.hidden for r in sheet.row_dimensions.values()
-        ),
-        "has formulas that all show 0. If a program wrote it, open and save it to calculate them": formulas
-        and all(cell.value == 0 for cell in formulas),
-        "has dates in the system's own format, which are read as in 2024-12-31": any(
-            cell.is_date and cell.number_format in _LOCAL_DATE_FORMATS for cell in cells
-        ),
-    }
-    for note in filter(notes.get, notes):
-        logger.warning(f"{path} {note}.")
-    rows = _rows(cells)
-    for merged in sheet.merged_cells.ranges:  # a cell that spans several rows belongs to each of them
-        if merged.min_row > header_row and (text := rows.get(merged.min_row, {}).get(merged.min_col)):
-            for row in rows.keys() & range(merged.min_row, merged.max_row + 1):
-                rows[row][merged.min_col] = text
-    return name_cells(((row, _dense(rows[row])) for row in sorted(rows)), path, "Give each column a name.")
+
+
+def _report_doubts(sheet: Any, formulas: list[Any], has_pictures: bool, path: Path) -> None:
+    """Warn where the rows may differ from what the user sees in a spreadsheet program."""
+    if has_pictures:
+        logger.warning(f"{path} has pictures, which are left out.")
+    if any(row.hidden for row in sheet.row_dimensions.values()):
+        logger.warning(f"{path} has hidden rows, which are read like the others.")
+    if formulas and all(cell.value == 0 for cell in formulas):
+        logger.warning(f"{path} has 0 for every formula. If a script wrote it, recalculate and save it.")
+    if any(cell.is_date and cell.number_format in _LOCAL_DATE_FORMATS for cell in _cells(sheet)):
+        logger.warning(
+            f"{path} has dates that each system displays its own way. They are read as YYYY-MM-DD."
+        )
 
 
 def _open(data: bytes, path: Path) -> tuple[Any, Any, bool]:

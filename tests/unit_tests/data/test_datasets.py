@@ -244,6 +244,8 @@ def test_deep_nesting_names_the_limit(load, depth):
         ("a.tsv", 'prompt\tanswer\n"a" b\tc', "quotes that don't pair up"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "in \\boxed{}"}', r"a.jsonl:2: in JSON, \boxed"),
         ("a.jsonl", r'{"prompt": "in \\boxed{}"}', None),
+        ("a.csv", "Frage,Art\nWas?,question\nWer?,name\n", "a.csv:2 is taken for the header"),
+        ("a.csv", "A title\nprompt,answer\na,1\n", None),
         ("a.csv", SAVED["pandas.csv"], None),
     ],
 )
