@@ -187,8 +187,9 @@ class Fields:
         roles = [turn["role"] for turn in _as_messages(prompt)]
         if not reply and "assistant" in roles and isinstance(prompt, list):
             end = len(roles) - roles[::-1].index("assistant")
-            (prompt, reply), unanswered = _split_ending(prompt[:end]), prompt[end:]
-            reply += unanswered
+            unanswered = prompt[end:]
+            prompt, answered = _split_ending(prompt[:end])
+            reply = answered + unanswered
         if not reply:
             raise DataError(
                 "there is no assistant turn to train on. End the messages with one, add a 'completion' "

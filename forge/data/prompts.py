@@ -135,7 +135,7 @@ class Renderer:
         ):
             problems.append("system_prompt is left out of the rows that have a system message of their own.")
         if self.tools and row.tools and self.tools != row.tools:
-            problems.append("The tools that a row offers replace the environment's in its prompt.")
+            problems.append("A row's tools are left out, because the environment offers its own.")
         if not self._template and len(prompt) + bool(self.system_prompt) > 1:
             problems.append(
                 "No chat template is applied, so messages are joined as text, without their roles."
@@ -147,7 +147,9 @@ class Renderer:
         for reply in [row.reply, row.rejected] if row.rejected else [row.reply]:
             if reply and reply[-1]["role"] != "assistant":
                 problems.append("The messages after a conversation's last assistant turn are left out.")
-            problems += self.with_tools(row.tools)._omissions(prompt, reply or [], not row.rejected)
+            problems += self.with_tools(self.tools or row.tools)._omissions(
+                prompt, reply or [], not row.rejected
+            )
         return list(dict.fromkeys(problems))
 
     def _encode(self, text: str) -> list[int]:

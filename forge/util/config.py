@@ -257,6 +257,9 @@ def _override_node(text: str, wanted: Any) -> yaml.Node:
     if isinstance(node, yaml.CollectionNode):
         is_structure = node.flow_style or section_of(wanted)
         return node if is_structure and not is_text(wanted) else as_typed
-    is_quoted = node and node.style in ("'", '"') and text.strip(" ")[0] == node.style == text.strip(" ")[-1]
-    is_whole = node and not node.style and node.value == (text if is_text(wanted) else text.strip(" "))
+    if not isinstance(node, yaml.ScalarNode):  # nothing but a comment
+        return as_typed
+    trimmed = text.strip(" ")
+    is_quoted = node.style in ("'", '"') and trimmed[0] == trimmed[-1] == node.style
+    is_whole = not node.style and node.value == (text if is_text(wanted) else trimmed)
     return node if is_quoted or (is_whole and node.tag != _TEXT) else as_typed

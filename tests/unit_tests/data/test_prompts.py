@@ -302,6 +302,12 @@ def test_what_never_reaches_the_model_is_reported(tokenizer, template, options, 
         assert problem in sentence and "2+2" not in sentence
 
 
+def test_a_rows_tools_that_lose_to_others_are_reported(tokenizer):
+    other = {"type": "function", "function": {"name": "divide"}}
+    (sentence,) = problems(Renderer(tokenizer, tools=[TOOL]), "2+2?", tools=[other])
+    assert "tools are left out" in sentence
+
+
 def test_a_prompt_that_holds_the_template_is_refused_unless_it_is_sent_as_it_is(tokenizer):
     rendered = Renderer(tokenizer).text("2+2?")
     for prompt in (rendered, rendered.partition("\n")[2]):
