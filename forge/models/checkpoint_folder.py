@@ -142,7 +142,7 @@ def read_metadata(path: Path) -> Any:
 
 def checksum(file: Path) -> str:
     with file.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()
 
 
 def partial_path(folder: Path, step: int, run: dict[str, Any]) -> Path:
