@@ -20,7 +20,7 @@ SAMPLE_TEXT = "The answer is 42.\nSo x = (6 * 7), isn't it?"
 _FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 # transformers patches global state while it builds a model, and local actors are threads of one process.
-_building = threading.Lock()
+building = threading.Lock()
 
 
 def compute_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -176,7 +176,7 @@ def _load(kind: Any, folder: str, trust_remote_code: bool, **options: Any) -> An
 @contextlib.contextmanager
 def _loading(folder: str) -> Iterator[None]:
     try:
-        with _building:
+        with building:
             yield
     except Exception as error:  # a malformed file makes transformers raise all kinds
         cause = str(error) if isinstance(error, OSError | ValueError) else f"{type(error).__name__}: {error}"

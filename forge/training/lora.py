@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from forge.errors import ConfigError
+from forge.models.loading import building
 from forge.training.config import LoraConfig
 from forge.util.extras import import_extra
 
@@ -17,7 +18,9 @@ class Adapters:
             task_type="CAUSAL_LM", r=config.r, lora_alpha=config.alpha, target_modules=config.target_modules
         )
         try:
-            peft.get_peft_model(model, settings).eval()
+            with building:  # another thread's loading would switch off or draw on their random start
+                torch.manual_seed(torch.initial_seed())
+                peft.get_peft_model(model, settings).eval()
         except ValueError as error:
             raise ConfigError(f"lora.target_modules: {error}") from None
         self._layers = {n: m for n, m in model.named_modules() if isinstance(m, peft.tuners.lora.LoraLayer)}

@@ -7,6 +7,8 @@ import torch
 
 from forge.errors import ConfigError
 from forge.models.loading import as_stored, load_model, load_skeleton, named_weights
+from forge.training.config import LoraConfig
+from forge.training.lora import Adapters
 from tests.oracle import reference_model
 from tests.unit_tests.models.support import edit_json, stored
 
@@ -20,6 +22,21 @@ def test_threads_that_load_at_once_each_get_their_own_dtype_and_a_tied_head(tiny
         )
     assert [model.dtype for model in models] == [dtype or torch.float32 for dtype in dtypes]
     assert all(model.lm_head.weight is model.model.embed_tokens.weight for model in models)
+
+
+def test_new_adapters_start_alike_while_other_threads_load(tiny_model):
+    folder = tiny_model()
+
+    def start_adapters():
+        torch.manual_seed(0)
+        return Adapters(load_model(folder, "auto"), LoraConfig(r=2)).weights()
+
+    expected = start_adapters()
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(12):
+            pool.submit(load_model, folder, torch.bfloat16)
+        for _ in range(3):
+            torch.testing.assert_close(start_adapters(), expected, atol=0, rtol=0)
 
 
 def test_a_quantized_model_is_refused(tiny_model, tmp_path):
