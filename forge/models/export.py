@@ -261,4 +261,7 @@ def _write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
 
 
 def _save(tensors: dict[str, Tensor], path: Path, notes: dict[str, str] | None = None) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # the library's file is private, so a server could read all but the weights
     save_file(tensors, path, metadata={"format": "pt", **(notes or {})})
+    path.chmod(mode)

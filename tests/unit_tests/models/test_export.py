@@ -31,6 +31,7 @@ async def exported(model, folder):
     weights = dict(reference_model(folder).named_parameters())
     torch.testing.assert_close(weights, await trainer.weights.call_one(), atol=0, rtol=0)
     assert stored(folder).keys() == stored(model).keys()
+    assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
     return folder
 
 
