@@ -1,26 +1,12 @@
 """Rewards for a response's text, format and length."""
 
+import contextlib
 import re
 from typing import Any
 
+from forge.data.rewards.answers import accepted_answers, after_reasoning, decoded, tagged_answer
+
 _THINK_TAG = re.compile(r"</?think>")
-
-
-def after_thinking(response: str) -> str:
-    return response.rpartition("</think>")[2]
-
-
-def tagged_answer(response: str) -> str | None:
-    """What the last `<answer>` holds. Its closing tag is missing when that was the stop string."""
-    _, opened, rest = response.rpartition("<answer>")
-    return rest.partition("</answer>")[0] if opened else None
-
-
-def accepted_answers(target: Any) -> list[str]:
-    """A target is one answer, or a list of which any will do."""
-    if target is None:
-        raise ValueError("the row has no answer to compare with. Add an `answer` column, or set answer_field")
-    return [str(answer) for answer in (target if isinstance(target, list) else [target])]
 
 
 class ExactReward:
@@ -29,12 +15,12 @@ class ExactReward:
     def __init__(self, ignore_case: bool = False) -> None:
         self.ignore_case = ignore_case
 
-    def __call__(self, prompt: str, response: str, target: Any) -> float:
-        response = after_thinking(response)
-        given, *accepted = (
-            text.strip().casefold() if self.ignore_case else text.strip()
-            for text in [tagged_answer(response) or response, *accepted_answers(target)]
-        )
+    def __call__(self, prompt: str, response: str, target: Any, prompt_text: str = "") -> float:
+        accepted = _accepted_texts(target)
+        response = after_reasoning(response, prompt_text or prompt)
+        given = (tagged_answer(response) or response).strip()
+        if self.ignore_case:
+            return float(given.casefold() in map(str.casefold, accepted))
         return float(given in accepted)
 
 
@@ -44,12 +30,16 @@ class RegexReward:
     def __init__(self, pattern: str) -> None:
         self.pattern = re.compile(pattern, re.DOTALL)
 
-    def __call__(self, prompt: str, response: str, target: Any = None) -> float:
+    def __call__(self, prompt: str, response: str, target: Any = None, prompt_text: str = "") -> float:
         if "answer" not in self.pattern.groupindex:
             return float(self.pattern.search(response) is not None)
-        accepted = [answer.strip() for answer in accepted_answers(target)]
-        found = [match["answer"] or "" for match in self.pattern.finditer(response)]
-        return float(bool(found) and found[-1].strip() in accepted)
+        accepted = _accepted_texts(target)
+        # The pattern may describe the reasoning too, but the answer has to reach past it.
+        reasoning_end = len(response) - len(after_reasoning(response, prompt_text or prompt))
+        matches = list(self.pattern.finditer(response))
+        if not matches or matches[-1].end("answer") <= reasoning_end:
+            return 0.0
+        return float(matches[-1]["answer"].strip() in accepted)
 
 
 class ThinkingReward:
@@ -74,3 +64,13 @@ class LengthPenalty:
 
     def __call__(self, response: str, token_ids: list[int]) -> float:
         return max(-1.0, min(0.0, (self.free - len(token_ids)) / (self.limit - self.free)))
+
+
+def _accepted_texts(target: Any) -> list[str]:
+    """The texts that a target accepts. JSON text may itself be the answer, so only a lone one is unpacked."""
+    accepted = accepted_answers(target)
+    for text in list(accepted):
+        with contextlib.suppress(ValueError):
+            if not isinstance(value := decoded(text), str) and len(value) == 1:
+                accepted += accepted_answers(value)
+    return [text.strip() for text in accepted]

@@ -1,41 +1,36 @@
-"""Compare a response's final answer with the target, as numbers where both are and symbolically otherwise."""
+"""Grade a response's final answer against the target.
 
+An answer is taken apart into its items, and each of those is a choice, a plain number, words or a formula.
+Only formulas need SymPy, which takes a second to import.
+"""
+
+import functools
 import re
-import threading
-from fractions import Fraction
+from collections.abc import Iterable
 from typing import Any
 
-from forge.data.rewards.builtin import accepted_answers, after_thinking, tagged_answer
+from forge.data.rewards import answers
+from forge.data.rewards.math_notation import MAX_LENGTH, depths, normalize, split, squeeze, trim, unwrap
+from forge.data.rewards.math_numbers import Number, last_number, same_unit, split_unit, whole_number
 
-_MAX_ANSWER_LENGTH = 300  # bounds the work that any response can cause
-_SYMBOLIC_SECONDS = 3
-
-_DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3}(?!\d))?|(?<![\w.])\.\d+"
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])-[$€£¥]?)?"  # in 25-19 the dash is an operator
-    r"(?:(?P<whole>\d+) (?=\d+/\d))?"
-    rf"(?P<top>{_DECIMAL})(?:/(?P<bottom>{_DECIMAL}))?(?P<percent> ?%)?"
-)
+_PROSE_LENGTH = 4000  # only the end of a longer response is searched for an unmarked answer
 _DECIMAL_COMMA = re.compile(
-    r"(?<![\d,.])(\d+|\d{1,3}(?:[. \xa0\u202f]\d{3})+),(\d{1,2}|\d{4,}|(?<=\b0,)\d{3})(?![\d]|[,.]\d)"
+    r"(?<![\d,.])(\d+|\d{1,3}(?:[. \xa0\u202f]\d{3})+),(\d{1,2}|\d{4,}|(?<=\b0,)\d{3})(?!\d|[,.]\d)"
 )
-# What may stand around a number that is the whole answer: `x =` or a few words, a currency, a unit.
-_BEFORE = re.compile(r"(?:[^\d\\^]*[=:] *|(?:[^\W\d]{2,} )*)[$€£¥+*( ]*")
-_AFTER = re.compile(r"(?:[$€£¥°*.) ]| (?!pi\b|i\b)[^\W\d]++(?:/[^\W\d]++|\^[23])?|(?!pi)[^\W\d]{2,}+)*+")
-_HEADING = re.compile(r"(?:\d+[.)] +)?[^\W\d]")  # Markdown also starts with ####
-_SENTENCE = re.compile(r"\b[^\W\d]{2,}+ [^\W\d]{2}")
-_LATEX = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"\u2212|\u2013(?=\d)", "-"),
-        (r"(?<=\d)(?:\{,\}|,\\!|\\,|[\xa0\u2009\u202f'])(?=\d{3}(?!\d))", ","),
-        (r"\\(?:text[a-z]*|math(?:rm|bf)|mbox) ?\{ *([^{}]*)\}", r" \1"),
-        (r"(?<=\d) ?(?=\\[dt]?frac\{\d)", " "),
-        (r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}|\\[dt]?frac ?(\d) ?(\d)", r"\1\3/\2\4"),
-        (r"\^\{?\\circ\}?|\\[()\[\]!]|\\(?=[$%])", ""),
-        (r"\\[,; ]|\s+", " "),
-    ]
-]
+_CHOICE = re.compile(r"(?:(?i:option|choice)[ ~])?(?:\(([A-Ja-j])\)|([A-J])[.):]|([A-Ja-e])$)(?:[ ~:]+(.*))?")
+_NOT_ONE_CHOICE = re.compile(
+    r"^(?:or|and|is not|is wrong|[-+*/]) |\b[A-J][.)](?: |$)|\b(?:or|and)[ ~][A-J]\b"
+)
+_VARIABLE = r"(?:[a-zA-Z]|\\[a-zA-Z]+)(?:_\w|_\{[^{}]*\})?"
+_NAME = re.compile(
+    rf"{_VARIABLE} ?(?:\([\w, ]*\))?|\([a-z, ]+\)|(?:\\angle )?[A-Z]+|[^\W\d]{{3,}}(?: [^\W\d]+)*"
+)
+_MATRIX = re.compile(
+    r"[(\[]? ?\\begin\{(?:[pb]?matrix|array\}\{[lcr]+)\}(.*?)(?:\\\\ ?)?\\end\{\w+\} ?[)\]]?"
+)
+_WORDS = re.compile(r"[^\W\d_]{2,}(?:[ ~'-]+[^\W\d_]+)*")
+_INEQUALITY = re.compile(r"([<>]|\\[lg]e\b)")
+_SYNONYMS = {"yes": "true", "no": "false"}
 
 
 class MathReward:
@@ -44,110 +39,254 @@ class MathReward:
     The final answer is the last `\\boxed{}`, `<answer>` or `####`; without those, the last number.
     """
 
-    def __call__(self, prompt: str, response: str, target: Any) -> float:
-        response = after_thinking(response)
-        return float(any(_matches(response, _marked(text) or text) for text in accepted_answers(target)))
+    def __call__(self, prompt: str, response: str, target: Any, prompt_text: str = "") -> float:
+        accepted = [
+            reading
+            for cell in answers.accepted_answers(target)
+            for text in answers.accepted_answers(answers.decoded(cell))
+            for reading in _read_target(text)
+        ]
+        text = answers.after_reasoning(response, prompt_text or prompt)
+        return float(
+            any(_is_right(_with_points(text) if comma else text, expected) for expected, comma in accepted)
+        )
 
 
-def _matches(response: str, target: str) -> bool:
-    marked = _marked(response)
-    response = tagged_answer(response) or response
-    # The target decides what a comma is: 1,5 is a number only to those who write it so.
-    comma = _DECIMAL_COMMA.fullmatch(re.sub(r"\s", "", target).strip("-%€")) is not None
-    if expected := _whole_number(target, comma):
-        given = _last_number(response, comma) if marked is None else _whole_number(marked, comma)
-        if given or marked is None:
-            return any(_close(a, b) for a in given for b in expected)
-    ending = re.split(r"(?i)answer(?: is:?|:)", response[-_MAX_ANSWER_LENGTH:])[-1]
-    answer = ending if marked is None else marked
-    if len(answer) > _MAX_ANSWER_LENGTH:
+@functools.lru_cache(maxsize=1024)
+def _read_target(text: str) -> list[tuple[str, bool]]:
+    """What a target may mean, normalised, each with whether responses may have decimal commas."""
+    solution = answers.after_reasoning(text)
+    answer = answers.marked_answer(solution)
+    if answer is None:
+        answer = answers.stated_answer(solution) or answers.tagged_answer(solution) or solution
+    if problem := _problem_with(answer):
+        raise ValueError(f"the target {text[:80]!r} {problem}")
+    target = re.sub(r"^(?:[^a-zA-Z=<>,]|\\(?:frac|times|cdot|div))+= ?", "", normalize(answer))  # 2 + 2 = 4
+    if _DECIMAL_COMMA.fullmatch(
+        answer.strip().strip(" -%€")
+    ):  # 1,5 is a number to some, and a list to others
+        return [(normalize(_with_points(answer)), True), (target, False)]
+    if re.fullmatch(r"-?\d{1,9}\.\d{7,}", target) and repr(float(target)) == target:  # a float, as text
+        return [(spelling, False) for spelling in answers.accepted_answers(float(target))]
+    return [(target, False)]
+
+
+def _problem_with(answer: str) -> str | None:
+    """Why no response could ever match a target's answer."""
+    text = normalize(answer[:MAX_LENGTH])
+    words = re.findall(r"(?<![\\\w{])[^\W\d]{2,}", text)
+    is_prose = len(words) > (5 if re.search(r"\d", text) else 12) and not whole_number(text)
+    if is_prose or len(answer) > MAX_LENGTH:
+        return "is prose that marks no answer with \\boxed{} or ####. Set answer_field to a short answer"
+    if not re.search(r"[^\W_]", text):
+        return "holds no answer"
+    if re.search("[\a\b\f\v]", answer):
+        return "has a control character in place of a LaTeX command. Double the backslashes in the file"
+    if depths(text)[-1] and not _choice(text)[0] and "\\right." not in answer:
+        return "has unbalanced brackets"
+    if re.fullmatch(r"#[A-Z/0]+[!?]?|nan|NaN", text):
+        return "is a spreadsheet's error value"
+    return None
+
+
+def _with_points(text: str) -> str:
+    """Turn decimal commas into points."""
+    return _DECIMAL_COMMA.sub(lambda match: re.sub(r"\D", "", match[1]) + "." + match[2], text)
+
+
+def _is_right(response: str, target: str) -> bool:
+    """Find the answer in a response, and compare it."""
+    if (marked := answers.marked_answer(response)) is not None:
+        if len(marked) > MAX_LENGTH:
+            return False
+        return _is_answer(marked, target) or _is_answer(answers.stated_answer(normalize(marked)), target)
+    prose = answers.tagged_answer(response) or response
+    if len(prose) > _PROSE_LENGTH:
+        prose = prose[-_PROSE_LENGTH:].partition(" ")[2]
+    stated = answers.stated_answer(prose)
+    if expected := whole_number(_named(target)[1]):
+        if given := _last_number(prose):
+            return given.matches(expected)
+        # "The answer is $2^3$" is an answer, but "the answer is 25 - 19" only repeats the question.
+        return bool(re.search(r"[\\^]", stated or "")) and _is_answer(stated, target)
+    if stated is not None:
+        return _is_answer(stated, target)
+    ending = answers.last_formula(prose)
+    ending = prose.strip().rpartition("\n")[2] if ending is None else ending
+    return _is_answer(prose, target) or (ending != prose and _is_answer(ending, target))
+
+
+def _last_number(prose: str) -> Number | None:
+    """The last number of a text. Within math delimiters, it has to be the whole result."""
+    formula = answers.last_formula(prose) or ""
+    if re.search(r"\d", formula) and not whole_number(split(normalize(formula), r"=|\\approx")[-1]):
+        return None
+    return last_number(normalize(prose))
+
+
+def _is_answer(text: str | None, target: str) -> bool:
+    return text is not None and len(text) <= MAX_LENGTH and _same(normalize(text), target)
+
+
+def _same(answer: str, target: str) -> bool:
+    """Whether two normalised answers are the same."""
+    if not answer or not target or max(depths(answer)) > 20:
         return False
-    return _squeeze(answer) == _squeeze(target) or _equivalent(answer, target)
+    if (given := whole_number(answer)) and (expected := whole_number(target)):
+        return given.matches(expected)
+    if squeeze(answer) == squeeze(target):
+        return True
+    for compare in (_same_choice, _same_list, _same_assignment, _same_tuple, _same_words):
+        if (verdict := compare(answer, target)) is not None:
+            return verdict
+    (answer, given_unit), (target, expected_unit) = _without_unit(answer), _without_unit(target)
+    from forge.data.rewards.math_formulas import same_formula
+
+    return same_unit(given_unit, expected_unit) and same_formula(answer, target)
 
 
-def _marked(text: str) -> str | None:
-    """The answer that the text points out, if it does."""
-    tagged = tagged_answer(text)
-    text = tagged or text
-    if (box := text.rfind("\\boxed{")) >= 0:
-        depth = 0
-        for brace in re.finditer(r"(?<!\\)[{}]", text[box : box + 2 * _MAX_ANSWER_LENGTH]):
-            depth += 1 if brace[0] == "{" else -1
-            if depth == 0:
-                return text[box + len("\\boxed{") : box + brace.start()]
-        return ""  # cut off in the middle
-    _, hashes, rest = text.rpartition("####")
-    line, _, below = rest.strip().partition("\n")
-    if hashes and line and (not below or (_whole_number(line) and not _HEADING.match(line))):
-        return line
-    return None if tagged and _SENTENCE.search(tagged) else tagged
+# Each of these returns None if it doesn't apply.
 
 
-def _simplify(text: str, comma: bool) -> str:
-    if comma:
-        text = _DECIMAL_COMMA.sub(lambda match: re.sub(r"\D", "", match[1]) + "." + match[2], text)
-    for pattern, replacement in _LATEX:
-        text = pattern.sub(replacement, text)
-    return text.strip()
+def _same_choice(answer: str, target: str) -> bool | None:
+    """Compare answers such as `C` and `(C) 42`, by their letters and by what follows those."""
+    (letter, value), (target_letter, target_value) = _choice(answer), _choice(target)
+    if letter and target_letter:
+        return letter == target_letter and (not value or not target_value or _same(value, target_value))
+    return _same(value, target_value) if (letter or target_letter) and value and target_value else None
 
 
-def _whole_number(text: str, comma: bool = False) -> list[Fraction]:
-    """The readings of a text that is one number and no more."""
-    if len(text) > _MAX_ANSWER_LENGTH:
-        return []
-    if text.isdecimal():
-        return [Fraction(int(text))]
-    text = re.sub(r"(?<=\d) (?=\d{3}(?![\d/]))", ",", _simplify(text, comma))
-    number = _NUMBER.search(text)
-    if number and _BEFORE.fullmatch(text, 0, number.start()) and _AFTER.fullmatch(text, number.end()):
-        return _readings(number)
-    return []
-
-
-def _last_number(text: str, comma: bool) -> list[Fraction]:
-    last_digit = re.search(r"\d", text[::-1])
-    if last_digit is None:
-        return []
-    end = len(text) - last_digit.start()
-    lines = text[max(end - _MAX_ANSWER_LENGTH, 0) : end].rpartition("\n")[2] + text[end : end + 3]
-    *_, number = _NUMBER.finditer(_simplify(lines, comma))
-    return _readings(number) if len(number[0]) < _MAX_ANSWER_LENGTH - 10 else []
-
-
-def _readings(number: re.Match[str]) -> list[Fraction]:
-    """Its value; 50% has two, because targets say both 50 and 0.5."""
-    top, bottom = (Fraction((number[part] or "1").replace(",", "")) for part in ("top", "bottom"))
-    if not bottom:
-        return []
-    value = (int(number["whole"] or 0) + top / bottom) * (-1 if number["minus"] else 1)
-    return [value, value / 100] if number["percent"] else [value]
-
-
-def _close(given: Fraction, expected: Fraction) -> bool:
-    """Equal, or the same to six digits when neither is whole: 0.333333 is a third."""
-    if 1 in (given.denominator, expected.denominator):
-        return given == expected
-    return abs(given - expected) * 500_000 <= min(abs(expected), Fraction(1))
-
-
-def _squeeze(text: str) -> str:
-    text = re.sub(r"\\left|\\right|[\s$*]", "", _simplify(text, comma=False))
-    return text.rstrip(".").casefold()
-
-
-def _equivalent(answer: str, target: str) -> bool:
-    """Ask math-verify, which takes a second to import, but only about formulas."""
-    is_formula = re.compile(r"[\\^/+*=(-]").search
-    if not (is_formula(answer) or is_formula(target)) or not re.search(r"[\d\\^+=]", target):
+def _same_list(answer: str, target: str) -> bool | None:
+    """Compare lists, sets and unions, whose order doesn't matter."""
+    given, expected = _items(answer), _items(target)
+    is_number, target_is_number = (whole_number(_named(text)[1]) for text in (answer, target))
+    if is_number and (target_is_number or len(expected) == 1):  # 2,100 is a list only beside another list
+        given = [answer]
+    if target_is_number and len(given) == 1:
+        expected = [target]
+    if given == [answer] and expected == [target]:
+        return None
+    brackets, inside = unwrap(_named(target)[1])
+    if (
+        brackets == "()" and len(given) > 1 == len(expected) and not unwrap(answer)[0]
+    ):  # `x = 1, y = 2` for the point (1, 2)
+        return _all_same(sorted(given, key=lambda item: _named(item)[0]), _items(inside))
+    if len({_named(item)[0] for item in expected}) > 1 and not any(_named(item)[0] for item in given):
+        return _all_same(given, expected)  # only the order says which variable is meant
+    if len(given) != len(expected):
         return False
-    if re.search(r"(\^|\*\*)[{( ]*(\d{5}|\w+[ })]*(\^|\*\*|!))|\d{5}[ })]*!|![ })]*!", answer):
-        return False  # a tower of powers or a huge factorial would take all the time there is
-    from math_verify import parse, verify
+    for item in expected:
+        if (match := next((other for other in given if _same(other, item)), None)) is None:
+            return False
+        given.remove(match)
+    return True
 
-    # Its time limit is an alarm signal, which only the main thread can set.
-    seconds = _SYMBOLIC_SECONDS if threading.current_thread() is threading.main_thread() else None
-    expected, given = (
-        parse(text if re.search(r"(?<!\\)\$.+\$|\\[(\[]", text) else f"${text}$", parsing_timeout=seconds)
-        for text in (target.strip(), answer.strip().rstrip("."))
-    )
-    return verify(expected, given, timeout_seconds=seconds)
+
+def _same_assignment(answer: str, target: str) -> bool | None:
+    """Compare answers that name their value, as `x = 5` does, or that reach it in steps."""
+    if bool(_INEQUALITY.search(answer)) != bool(_INEQUALITY.search(target)):
+        answer, target = _as_interval(answer), _as_interval(target)
+    (name, value), (target_name, target_value) = _named(answer), _named(target)
+    if name and name == target_name:
+        return _same(value, target_value)
+    steps = split(split(value, r"\\approx")[0], "=")
+    if "=" in target_value or _INEQUALITY.search(target_value) or (name and target_name):
+        return None  # both may be equations
+    if len(steps) > 1 and re.search("[a-z]", re.sub(r"\\[a-z]+", "", steps[0])):
+        if target_name or re.search(r"\d", steps[0]):
+            return None
+        steps.pop(0)  # `m + n = 5`
+    if steps == [answer] and target_value == target:
+        return None
+    return all(_same(step, target_value) for step in steps)
+
+
+def _same_tuple(answer: str, target: str) -> bool | None:
+    """Compare points, intervals and matrices, item by item."""
+    (shape, given), (target_shape, expected) = _entries(answer), _entries(target)
+    if len(given) == len(expected) == 1:
+        return None if given + expected == [answer, target] else _same(given[0], expected[0])
+    return shape == target_shape and _all_same(given, expected)
+
+
+def _same_words(answer: str, target: str) -> bool | None:
+    """Compare words, which are no product of variables: "listen" isn't "silent"."""
+    if not _WORDS.fullmatch(target) and not (_WORDS.fullmatch(answer) and whole_number(target)):
+        return None
+    given, expected = (squeeze(text).casefold() for text in (answer, target))
+    if _SYNONYMS.get(given, given) == _SYNONYMS.get(expected, expected):
+        return True
+    return None if re.search(r"[*^\\]", answer) else False
+
+
+def _all_same(given: list[str], expected: list[str]) -> bool:
+    return len(given) == len(expected) and all(map(_same, given, expected))
+
+
+def _choice(text: str) -> tuple[str, str]:
+    """The letter of the one option that a text picks, if any, and the rest of the text."""
+    match = _CHOICE.fullmatch(text)
+    if not match or _NOT_ONE_CHOICE.search(match[4] or ""):
+        return "", text
+    return (match[1] or match[2] or match[3]).upper(), trim(match[4] or "")
+
+
+def _named(text: str) -> tuple[str, str]:
+    """The variable that a text gives a value to, if any, and that value."""
+    name, *rest = split(text, r"=|\\approx|\\in\b")
+    if rest and (not name or _NAME.fullmatch(name)):
+        return squeeze(name), trim(re.sub(r"^(?:=|\\approx|\\in)", "", trim(text.removeprefix(name))))
+    return "", text
+
+
+def _items(text: str) -> list[str]:
+    """The members of a list, set or union. A ± makes two."""
+    name, value = _named(text)
+    brackets, inside = unwrap(value)
+    conjunctions = "or" if _INEQUALITY.search(text) else "and|or"  # "x > 1 and x < 3" is no union
+    items = _split_commas(inside if brackets == "{}" else text, rf"|;|\\cup|\b(?:{conjunctions})\b")
+    if name and (brackets == "{}" or not any(_named(item)[0] for item in items[1:])) and len(items) > 1:
+        items = [f"{name}={_named(item)[1]}" for item in items]
+    return [both for item in items if item for both in _signs(item)]
+
+
+def _split_commas(text: str, others: str = "") -> list[str]:
+    """Split at commas. Where they have a space after them, those in 1,000 don't count."""
+    return split(text, (r",(?!\d{3}\b)" if len(split(text, ", ")) > 1 else ",") + others)
+
+
+def _signs(item: str) -> Iterable[str]:
+    return dict.fromkeys(item.replace("\\pm", a).replace("\\mp", b) for a, b in ("+-", "-+"))
+
+
+def _entries(text: str) -> tuple[Any, list[str]]:
+    """A tuple's brackets or a matrix's shape, and its entries."""
+    if (matrix := _MATRIX.fullmatch(text)) and "\\begin" not in matrix[1]:
+        rows = [split(row, "&") for row in split(matrix[1], r"\\\\")]
+        return [len(row) for row in rows], [entry for row in rows for entry in row]
+    brackets, inside = unwrap(text)
+    entries = _split_commas(inside, "|;") if brackets else [text]
+    return brackets, entries if len(entries) > 1 or brackets == "()" else [text]
+
+
+def _as_interval(text: str) -> str:
+    """Rewrite bounds on a variable, such as `1 < x \\le 2`, as `x \\in (1, 2]`."""
+    parts = [trim(part) for part in _INEQUALITY.split(text)]
+    if set(parts[1::2]) <= {">", "\\ge"}:
+        parts = [{">": "<", "\\ge": "\\le"}.get(part, part) for part in reversed(parts)]
+    if len(parts) == 3:
+        parts = ["-\\infty", "<", *parts] if parts[0].isalpha() else [*parts, "<", "\\infty"]
+    match parts:
+        case [low, "<" | "\\le" as left, name, "<" | "\\le" as right, high] if (
+            len(name) == 1 and name.isalpha()
+        ):
+            return f"{name} \\in {'(' if left == '<' else '['}{low}, {high}{')' if right == '<' else ']'}"
+    return text
+
+
+def _without_unit(text: str) -> tuple[str, tuple[str, ...]]:
+    """A number or formula as the parser should see it, and its unit."""
+    if number := whole_number(text):
+        value = number.value / (100 if number.percent else 1)
+        return f"{value.numerator}/{value.denominator}", number.unit
+    return split_unit(text)
