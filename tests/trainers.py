@@ -43,7 +43,8 @@ def save_mixture(folder, family, dtype):
         "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2},
         "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2},
     }
-    save_tiny_model(folder, family, moe_intermediate_size=32, **experts[family])
+    # Untied, since one rank adds up a tied embedding's gradient in another order, which bf16 would show.
+    save_tiny_model(folder, family, moe_intermediate_size=32, tie_word_embeddings=False, **experts[family])
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     for name, tensor in model.state_dict().items():
         if name.endswith("e_score_correction_bias"):

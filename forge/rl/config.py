@@ -19,8 +19,8 @@ DEFAULTS = {
     "dr_grpo": Defaults("centered", (0.2, 0.2)),
     "dapo": Defaults("standardized", (0.2, 0.28)),
     # The paper's 3e-4 assumes that one engine computes both sides of the ratio. Against a sampler in bf16,
-    # rounding alone would clip half of the sequences.
-    "gspo": Defaults("standardized", (0.05, 0.05)),
+    # rounding alone moves most sequences' ratios by more than that, and a short one's by several percent.
+    "gspo": Defaults("standardized", (0.1, 0.1)),
     "cispo": Defaults("standardized", (1.0, 4.0)),
     "rloo": Defaults("leave_one_out", (1.0, 4.0)),
     "cross_entropy": Defaults("standardized"),

@@ -87,7 +87,8 @@ class Sharding:
         # FSDP2 computes a whole layer in one dtype, so every rank keeps these few small parameters whole.
         for parameter in fp32:
             parameter.data = parameter.data.to(self._device)
-        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+        # A layer's inputs aren't cast: some families hand it their rotary angles or residual in fp32.
+        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in [*layers_of(root), root]:
             cast(module)
             fully_shard(module, mesh=self._mesh["dp"], mp_policy=policy, ignored_params=fp32)

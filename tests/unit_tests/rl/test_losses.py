@@ -14,7 +14,7 @@ LOSSES = ["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"]
 LENGTHS = [5, 1, 3, 4, 2, 5]
 ADVANTAGES = [1.5, -0.7, 0.0, -1.2, 0.4, 0.9]
 TOTALS = StepTotals(sequences=len(LENGTHS), tokens=sum(LENGTHS), max_tokens=8)
-CLIP = {"dapo": (0.8, 1.28), "gspo": (0.95, 1.05), "cispo": (0, 5), "rloo": (0, 5)}
+CLIP = {"dapo": (0.8, 1.28), "gspo": (0.9, 1.1), "cispo": (0, 5), "rloo": (0, 5)}
 
 
 def draw(seed, spread):
