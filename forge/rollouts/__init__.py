@@ -1,1 +1,1 @@
-"""From a task to a scored group. `sampler` runs any rollout: one turn, tools or an environment."""
+"""From a task to a scored group. `sampler` runs any rollout: one turn, tools, an environment or an agent."""

@@ -1,4 +1,4 @@
-"""Which environment to play, and its limits."""
+"""Which environment or agent makes the samples, and its limits."""
 
 from typing import Any, Self
 
@@ -31,3 +31,26 @@ class EnvironmentConfig(Settings):
     @field_serializer("factory", "tools", when_used="json-unless-none")
     def _as_text(self, value: Any) -> str | list[str]:
         return [import_path(item) for item in value] if isinstance(value, list) else import_path(value)
+
+
+class AgentConfig(Settings):
+    fn: Importable | None = None
+    """The import path of a function that takes `base_url` and `api_key`. It is called for each sample."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for `fn`."""
+    command: list[str] = Field(default_factory=list)
+    """Instead of `fn`: a program and its arguments. It is run for each sample."""
+    timeout: float = Field(300.0, gt=0)
+    """Seconds that one sample may take, from when its agent starts."""
+    max_concurrency: int | None = Field(None, ge=1)
+    """The most agents that run at once. By default 256 of a function, or 16 of a command."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.fn is None) == (not self.command) or (self.command and self.args):
+            raise ValueError("set either `fn` (with any `args`) or `command`.")
+        return self
+
+    @field_serializer("fn", when_used="json-unless-none")
+    def _as_text(self, fn: Any) -> str:
+        return import_path(fn)

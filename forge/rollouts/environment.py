@@ -12,12 +12,14 @@ from typing import Any
 
 from forge.data.environments import Environment, Step
 from forge.data.prompts import Renderer
+from forge.data.replies import Reply, ReplyParser
 from forge.data.rewards.outcome import describe
 from forge.errors import ConfigError, DataError
 from forge.observability.stopwatch import Stopwatch
 from forge.rollouts.calling import call, takes_services, with_services
 from forge.rollouts.config import EnvironmentConfig
 from forge.rollouts.policy import Generate, Policy, add_completion
+from forge.rollouts.sampler import Rollout
 from forge.rollouts.tools import ToolEnvironment
 from forge.types import Episode, Message, Row, Sample, Task
 from forge.util.imports import import_object, import_path
@@ -35,7 +37,7 @@ class EnvironmentFailedError(Exception):
 
 
 @dataclass
-class MultiTurn:
+class MultiTurn(Rollout):
     """Each sample is an episode with a fresh environment, and goes at its own pace."""
 
     config: EnvironmentConfig
@@ -44,7 +46,7 @@ class MultiTurn:
     services: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        config = self.config
+        config, self._parser = self.config, ReplyParser(self.renderer)
         if config.factory is None:
             tools = [import_object(tool) for tool in config.tools]
             self._factory: Callable[..., Any] = functools.partial(
@@ -63,7 +65,7 @@ class MultiTurn:
         return await together(self._play(task, index, policy) for index in range(policy.params.n))
 
     def probe_tools(self) -> list[dict[str, Any]] | None:
-        """The tools of a trial environment. Raises ConfigError if none can be made."""
+        """The tools of a trial environment. Raises ConfigError if none can be made, or they can't be used."""
         if self.needs_services:  # they haven't started yet
             return None
         name = import_path(self.config.factory or ToolEnvironment)
@@ -79,9 +81,12 @@ class MultiTurn:
                     raise ConfigError(problem) from error
         if tries_left < _PROBES - 1:
             logger.warning(f"{problem}. A later try worked.")
-        if not all(callable(getattr(environment, method, None)) for method in ("reset", "step")):
+        methods = ("reset", "step") if self.config.factory else ()
+        if not all(callable(getattr(environment, method, None)) for method in methods):
             raise ConfigError(f"The environment {name} needs the methods reset(row) and step(text).")
-        return getattr(environment, "tools", None)
+        if tools := getattr(environment, "tools", None):
+            self._parser.check_tools()
+        return tools
 
     async def opening(self, row: Row) -> Sample:
         """A sample as it stands before the model's first turn."""
@@ -110,16 +115,19 @@ class MultiTurn:
     ) -> None:
         renderer, ids = await self._reset(sample, environment, task.row, policy.watch)
         params, turns = policy.params, self.config.max_turns
-        sample.sequences.append(
-            Episode(ids, [], [], 0.0, temperature=params.temperature, max_tokens=params.max_tokens * turns)
+        episode = Episode(
+            ids, [], [], 0.0, temperature=params.temperature, max_tokens=params.max_tokens * turns
         )
-        # Tools have a limit for each call instead.
-        timeout = None if isinstance(environment, ToolEnvironment) else self.config.timeout
+        sample.sequences.append(episode)
+        history = list(_as_messages(sample.prompt, "reset"))  # as the chat template takes it
         for turn in range(turns):
-            history = _as_messages(sample.prompt, "reset") + sample.messages
             [completion] = await generate(ids, random.Random(f"{task.seed}/{index}/{turn}").getrandbits(62))
-            add_completion(sample, completion)
-            step = await self._call(policy.watch, timeout, environment.step, completion.text)
+            add_completion(sample, completion, episode)
+            reply = self._parser.parse(completion.text, renderer.tokenizer.decode(ids), renderer.tools)
+            if isinstance(environment, ToolEnvironment):  # which has a time limit for each call instead
+                step = await self._call(policy.watch, None, environment.run, reply.calls)
+            else:
+                step = await self._call(policy.watch, self.config.timeout, environment.step, completion.text)
             _add_step(sample, step)
             if step.observation is None or completion.stop_reason == "length":
                 return
@@ -127,8 +135,11 @@ class MultiTurn:
                 sample.stop_reason = "max_turns"
                 return
             observation = _as_messages(step.observation, "step")
-            between = _rendered(renderer.after_turn, history, completion.token_ids[-1], observation)
+            following = _with_call_ids(reply, observation, turn)
+            last_token, tools = completion.token_ids[-1], renderer.tools
+            between = _rendered(self._parser.after_reply, history, reply, last_token, following, tools)
             ids = ids + completion.token_ids + between
+            history += [reply.message, *following]
             if len(ids) >= self.context:
                 sample.stop_reason = "context"
                 return
@@ -196,6 +207,16 @@ def _add_step(sample: Sample, step: Any) -> None:
         raise EnvironmentFailedError(f"step gave the counts {shorten(step.counts)}, not numbers by name")
     for name, count in {"turns": 1, **step.counts}.items():
         sample.counts[name] = sample.counts.get(name, 0) + count
+
+
+def _with_call_ids(reply: Reply, observation: list[Message], turn: int) -> list[Message]:
+    """Pair the reply's calls with the results in order, because some templates name a result by its call."""
+    results = [message for message in observation if message["role"] == "tool"]
+    del reply.calls[len(results) :]
+    for index, (tool_call, result) in enumerate(zip(reply.calls, results, strict=False)):
+        tool_call.id = result.get("tool_call_id") or f"c{turn % 10**4:04}{index:04}"
+    ids = iter([{"tool_call_id": tool_call.id} for tool_call in reply.calls])
+    return [next(ids, {}) | message if message["role"] == "tool" else message for message in observation]
 
 
 def _is_number(value: Any) -> bool:

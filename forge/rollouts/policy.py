@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
@@ -10,7 +11,8 @@ from forge.controller import ServiceHandle
 from forge.generation.config import SamplingParams
 from forge.observability.stopwatch import Stopwatch
 from forge.runtime.mesh import CallTimeoutError
-from forge.types import Completion, Sample
+from forge.serving import model
+from forge.types import Completion, Episode, Sample
 from forge.util.logging import get_logger
 
 logger = get_logger(__name__)
@@ -58,6 +60,19 @@ class Policy:
             self._unfinished -= samples
             await self._send_if_all_are_waiting()
 
+    @contextlib.asynccontextmanager
+    async def session(self) -> AsyncIterator[model.Generate]:
+        """Calls to one replica, from any task, each with its own parameters. They are never in lockstep."""
+
+        async def generate(prompt_ids: list[int], params: dict[str, Any]) -> list[Completion]:
+            call = self._send([(prompt_ids, params)])
+            [completions] = await asyncio.create_task(call, context=in_session.copy())
+            return completions
+
+        async with self._service.session():
+            in_session = contextvars.copy_context()
+            yield generate
+
     async def _send_if_all_are_waiting(self) -> None:
         """An error is raised in the last conversation to arrive, whose owner then cancels the others."""
         waiting = [self._waiting[place] for place in sorted(self._waiting)]
@@ -82,15 +97,18 @@ async def retry_timeouts(call: Callable[[], Awaitable[T]]) -> T:
     return await call()
 
 
-def add_completion(sample: Sample, completion: Completion) -> None:
-    """Append a turn of the model's to a sample and to its last sequence."""
-    sample.text, sample.stop_reason = completion.text, completion.stop_reason
-    sample.messages.append({"role": "assistant", "content": completion.text})
+def add_versions(sample: Sample, completion: Completion) -> None:
+    """Note which weights made one of a sample's completions."""
     for version in completion.versions or [completion.generator_version]:
         if sample.versions[-1:] != [version]:
             sample.versions.append(version)
 
-    episode = sample.sequences[-1]
+
+def add_completion(sample: Sample, completion: Completion, episode: Episode) -> None:
+    """Append a turn of the model's to a sample, and to the one of its sequences that the prompt extends."""
+    sample.text, sample.stop_reason = completion.text, completion.stop_reason
+    sample.messages.append({"role": "assistant", "content": completion.text})
+    add_versions(sample, completion)
     observed = completion.prompt_ids[len(episode.prompt_ids) + len(episode.token_ids) :]
 
     def extended(before: list[Any] | None, filler: Any, new: list[Any]) -> list[Any]:

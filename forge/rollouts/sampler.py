@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 from forge.data.prompts import Renderer
 from forge.data.rewards.pool import RewardPool
@@ -12,14 +12,20 @@ from forge.util.tasks import together
 
 
 class Rollout(Protocol):
-    """A way to attempt a task."""
+    """A way to attempt a task. Use it with `async with`, for which it may start processes."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        return None
 
     async def sample(self, task: Task, policy: Policy) -> list[Sample]:
         """Make `policy.params.n` samples. One that fails has its `error` set, and costs only itself."""
 
 
 @dataclass
-class SingleTurn:
+class SingleTurn(Rollout):
     """The model answers the row's prompt once."""
 
     renderer: Renderer
@@ -35,7 +41,7 @@ class SingleTurn:
                 prompt_ids, [], [], 0.0, temperature=params.temperature, max_tokens=params.max_tokens
             )
             samples.append(Sample(prompt, prompt_text=prompt_text, sequences=[episode]))
-            add_completion(samples[-1], completion)
+            add_completion(samples[-1], completion, episode)
         return samples
 
 

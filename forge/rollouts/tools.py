@@ -3,7 +3,6 @@
 import functools
 import inspect
 import json
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,14 +10,12 @@ from typing import Any
 from pydantic import ValidationError, create_model
 
 from forge.data.environments import Observation, Step
+from forge.data.replies import ToolCall
 from forge.errors import ConfigError
 from forge.rollouts.calling import call, with_services
 from forge.types import Row
 from forge.util.schema import Settings
 
-_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-# Llama 3 writes a call without tags.
-_BARE_CALL = re.compile(r'\s*(?:<\|python_tag\|>)?(\{\s*"name".*"(?:parameters|arguments)".*)', re.DOTALL)
 _MAX_CALLS_PER_TURN = 16
 
 
@@ -45,18 +42,16 @@ class ToolEnvironment:
     def reset(self, row: Row) -> Observation:
         return row.prompt
 
-    async def step(self, text: str) -> Step:
-        text = text.rpartition("</think>")[2]
-        bare = _BARE_CALL.match(text)
-        requests = _CALL.findall(text) or ([bare[1]] if bare else [])
+    async def run(self, requests: list[ToolCall]) -> Step:
+        """Answer a turn's calls. It takes the place of an environment's `step`."""
         counts = Counter({"tool_calls": len(requests)})
-        results = [await self._run(request, counts) for request in requests[:_MAX_CALLS_PER_TURN]]
+        results = [await self._result(request, counts) for request in requests[:_MAX_CALLS_PER_TURN]]
         if len(requests) > _MAX_CALLS_PER_TURN:
             counts["tool_malformed"] += len(requests) - _MAX_CALLS_PER_TURN
             results.append(f"Error: only the first {_MAX_CALLS_PER_TURN} calls of a turn are run.")
         return Step([{"role": "tool", "content": result} for result in results] or None, counts=dict(counts))
 
-    async def _run(self, request: str, counts: Counter[str]) -> str:
+    async def _result(self, request: ToolCall, counts: Counter[str]) -> str:
         result = await self._attempt(request, counts)
         if len(result) > self._max_result_length:
             counts["tool_oversized"] += 1
@@ -64,9 +59,9 @@ class ToolEnvironment:
             return f"{result[: self._max_result_length]}\n[{left_out} more characters were cut]"
         return result
 
-    async def _attempt(self, request: str, counts: Counter[str]) -> str:
+    async def _attempt(self, request: ToolCall, counts: Counter[str]) -> str:
         try:
-            bound = self._parse(request)
+            bound = self._bind(request)
         except (ValueError, RecursionError) as error:
             counts["tool_malformed"] += 1
             return f"Error: malformed tool call: {error}"
@@ -77,18 +72,14 @@ class ToolEnvironment:
             counts["tool_timeouts" if isinstance(error, TimeoutError) else "tool_errors"] += 1
             return f"Error: {type(error).__name__}: {error}"
 
-    def _parse(self, request: str) -> Callable[[], Any]:
-        parsed = json.loads(request, strict=False)
-        if not isinstance(parsed, dict) or not isinstance(parsed.get("name"), str):
-            raise ValueError('expected {"name": ..., "arguments": {...}}')
-        if parsed["name"] not in self._functions:
-            raise ValueError(f"there is no tool {parsed['name']!r}, only {', '.join(self._functions)}")
-        fn = self._functions[parsed["name"]]
-        arguments = parsed.get("arguments", parsed.get("parameters")) or {}
+    def _bind(self, request: ToolCall) -> Callable[[], Any]:
+        if request.problem:
+            raise ValueError(request.problem)
+        if request.name not in self._functions:
+            raise ValueError(f"there is no tool {request.name!r}, only {', '.join(self._functions)}")
+        fn = self._functions[request.name]
         try:
-            valid = _arguments_model(fn).model_validate(
-                json.loads(arguments) if isinstance(arguments, str) else arguments
-            )
+            valid = _arguments_model(fn).model_validate(request.arguments)
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, p['loc'])) or 'arguments'}: {p['msg']}" for p in error.errors())
             raise ValueError("; ".join(problems)) from None

@@ -5,8 +5,13 @@ import threading
 
 import pytest
 
+from forge.data.prompts import Renderer
+from forge.data.replies import ReplyParser
 from forge.errors import ConfigError
 from forge.rollouts.tools import ToolEnvironment
+from tests.tiny import tiny_tokenizer
+
+PARSER = ReplyParser(Renderer(tiny_tokenizer()))
 
 
 def divide(a: float, b: float = 1) -> float:
@@ -26,8 +31,12 @@ def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
+async def take_turn(environment, text):
+    return await environment.run(PARSER.parse(text, "", environment.tools).calls)
+
+
 async def answer(text, **limits):
-    step = await ToolEnvironment([divide, shout, stall], max_result_length=200, **limits).step(text)
+    step = await take_turn(ToolEnvironment([divide, shout, stall], max_result_length=200, **limits), text)
     return [message["content"] for message in step.observation or []], step.counts
 
 
@@ -57,7 +66,7 @@ async def test_calls_as_models_write_them(text):
 
 
 async def test_a_turn_without_a_call_ends_the_episode():
-    assert (await ToolEnvironment([divide]).step("It is 4.")).observation is None
+    assert (await take_turn(ToolEnvironment([divide]), "It is 4.")).observation is None
 
 
 @pytest.mark.parametrize(

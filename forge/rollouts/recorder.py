@@ -1,0 +1,215 @@
+"""Turn the calls that an agent makes into a sample, on the very token ids that were sampled."""
+
+import asyncio
+import json
+import random
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from forge.data.replies import Reply, ReplyParser, ToolCall
+from forge.data.reply_formats import REASONING_TAGS
+from forge.errors import ConfigError, DataError
+from forge.generation.config import SamplingParams
+from forge.rollouts.policy import add_completion, add_versions
+from forge.serving.model import Choice, Generate, Model
+from forge.serving.requests import ApiError, ChatRequest, Request
+from forge.types import Episode, Message, Sample
+
+_Key = tuple[str, str, str]
+"""What a message says, however it is serialised: its role, text and calls."""
+
+
+@dataclass
+class _Turn:
+    choice: Choice
+    messages: list[Message]
+    """The conversation, up to and including the reply."""
+    keys: list[_Key]
+
+
+class Recorder(Model):
+    """Answers one sample's calls, and keeps them.
+
+    A call that continues an earlier one is given that call's ids, followed by the new ones. Any other is
+    rendered afresh. Either way, an episode is a run of calls of which each one's ids extend the last's.
+    """
+
+    def __init__(
+        self, parser: ReplyParser, context: int, defaults: SamplingParams, generate: Generate, seed: str
+    ) -> None:
+        super().__init__("policy", parser, context, defaults, generate)
+        self.failure: Exception | None = None
+        """An error that was not the agent's fault."""
+        self.refusal: str | None = None
+        """Why the last call was refused, if it was."""
+        self._sample_seed = seed
+        self._turns: list[_Turn] = []
+        self._answers: list[list[Choice]] = []
+        self._draws: Counter[int] = Counter()
+        self._counts: Counter[str] = Counter(turns=0)
+        self._ran_out_of_context = False
+        self._handlers: set[asyncio.Task[Any] | None] = set()
+
+    async def answer(self, request: Request, is_retry: bool = False) -> list[Choice]:
+        if is_retry and (earlier := [choices for choices in self._answers if choices[0].request == request]):
+            return earlier[-1]  # it was made, but never arrived
+        self._handlers.add(handler := asyncio.current_task())
+        try:
+            choices = await super().answer(request)
+        except (ApiError, ConfigError, DataError) as error:
+            self._counts["refused_calls"] += 1
+            self.refusal = str(error)
+            self._ran_out_of_context = getattr(error, "code", None) == "context_length_exceeded"
+            raise
+        except Exception as error:
+            self.failure = error
+            raise
+        finally:
+            self._handlers.discard(handler)
+        self.refusal, self._ran_out_of_context = None, False
+        self._answers.append(choices)
+        for choice in choices:
+            is_chat = isinstance(request, ChatRequest)
+            asked = request.messages if is_chat else [{"role": "user", "content": choice.prompt_text}]
+            messages = [*asked, choice.reply.message]
+            self._turns.append(_Turn(choice, messages, [_key(message) for message in messages]))
+        return choices
+
+    def close(self) -> None:
+        """Cancel the calls that the agent has left behind."""
+        for handler in filter(None, self._handlers):
+            handler.cancel()
+
+    def fill(self, sample: Sample) -> None:
+        """Give a sample the conversations, the episodes and the counts of all the calls."""
+        sample.counts = dict(self._counts)
+        if not self._turns:
+            return
+        first, last = self._turns[0], self._turns[-1].choice
+        self._add_episodes(sample)
+        sample.prompt, sample.prompt_text = first.messages[:-1], first.choice.prompt_text
+        sample.messages, sample.text = self._transcript()[len(sample.prompt) :], last.reply.content
+        sample.stop_reason = "context" if self._ran_out_of_context else last.completion.stop_reason
+        choices = [turn.choice for turn in self._turns]
+        counts = {
+            "turns": len(choices),
+            "episodes": len(sample.sequences),
+            "tool_calls": sum(len(choice.reply.calls) for choice in choices),
+            "tool_malformed": sum(choice.malformed_calls for choice in choices),
+            "greedy_calls": sum(map(self._is_masked, choices)),
+        }
+        sample.counts |= {name: count for name, count in counts.items() if count}
+
+    def _chat_ids(self, request: ChatRequest, parser: ReplyParser, prompt_text: str) -> list[int] | None:
+        keys = [_key(message) for message in request.messages]
+        continued = [turn for turn in reversed(self._turns) if keys[: len(turn.keys)] == turn.keys]
+        for turn in sorted(continued, key=lambda turn: -len(turn.keys)):
+            if (between := _ids_after(turn, request, parser, prompt_text)) is not None:
+                return turn.choice.completion.prompt_ids + turn.choice.completion.token_ids + between
+        return super()._chat_ids(request, parser, prompt_text)
+
+    def _text_ids(self, prompt: str) -> list[int] | None:
+        for turn in reversed(self._turns):
+            completion = turn.choice.completion
+            so_far = turn.choice.prompt_text + self.tokenizer.decode(completion.token_ids)
+            if not isinstance(turn.choice.request, ChatRequest) and prompt.startswith(so_far):
+                rest = self.tokenizer.encode(prompt[len(so_far) :], add_special_tokens=False, verbose=False)
+                return completion.prompt_ids + completion.token_ids + rest
+        return super()._text_ids(prompt)
+
+    def _seed(self, request: Request, ids: list[int]) -> int:
+        """An agent's own seed repeats a call within its sample, and must not make a group's samples alike."""
+        prompt = hash(tuple(ids))
+        self._draws[prompt] += 1
+        draw = self._draws[prompt] if request.seed is None else f"seed {request.seed}"
+        return random.Random(f"{self._sample_seed}/{prompt}/{draw}").getrandbits(62)
+
+    def _is_masked(self, choice: Choice) -> bool:
+        """A greedy call has no distribution to learn from. A greedy evaluation still counts its tokens."""
+        return choice.params.temperature == 0 < self._defaults.temperature
+
+    def _add_episodes(self, sample: Sample) -> None:
+        budget = sum(turn.choice.params.max_tokens for turn in self._turns)
+        for turn in self._turns:
+            completion, temperature = turn.choice.completion, turn.choice.params.temperature
+            if self._is_masked(turn.choice):
+                add_versions(sample, completion)
+                continue
+            if not self._defaults.logprobs:  # only the agent asked for them
+                completion = replace(completion, top_logprobs=None)
+            for episode in reversed(sample.sequences):
+                ids = episode.prompt_ids + episode.token_ids
+                is_alike = (episode.kept_ids is None) == (completion.kept_ids is None)
+                if (
+                    is_alike
+                    and episode.temperature == temperature
+                    and completion.prompt_ids[: len(ids)] == ids
+                ):
+                    break
+            else:
+                episode = Episode(
+                    completion.prompt_ids, [], [], 0.0, temperature=temperature, max_tokens=budget
+                )
+                sample.sequences.append(episode)
+            add_completion(sample, completion, episode)
+
+    def _transcript(self) -> list[Message]:
+        """Each conversation whole, one after the other. A reply is shown as the model gave it."""
+        conversations: list[tuple[list[_Key], list[Message]]] = []
+        for turn in self._turns:
+            for keys, messages in reversed(conversations):
+                if len(keys) < len(turn.keys) and turn.keys[: len(keys)] == keys:
+                    messages += turn.messages[len(keys) :]
+                    keys[:] = turn.keys
+                    break
+            else:
+                conversations.append((list(turn.keys), list(turn.messages)))
+        return [message for _, messages in conversations for message in messages]
+
+
+def _ids_after(turn: _Turn, request: ChatRequest, parser: ReplyParser, prompt_text: str) -> list[int] | None:
+    """The ids that follow a turn in a request, or None if the agent or the template has changed the past."""
+    choice, place = turn.choice, len(turn.keys) - 1
+    history, echoed, following = (
+        request.messages[:place],
+        request.messages[place],
+        request.messages[place + 1 :],
+    )
+    reasoning = echoed.get("reasoning_content") or echoed.get("reasoning") or echoed.get("thinking") or ""
+    if not (isinstance(choice.request, ChatRequest) and choice.is_whole):
+        return None
+    if reasoning.strip() != choice.reply.reasoning or not _gist(prompt_text).startswith(
+        _gist(choice.prompt_text)
+    ):
+        return None
+
+    # Each part of the reply becomes a mark, to see whether the template still writes it.
+    calls = [
+        ToolCall(call["function"]["name"], {"value": f"the-call-{index}-mark"}, str(call.get("id", "")))
+        for index, call in enumerate(echoed.get("tool_calls", ()))
+    ]
+    marked = Reply(echoed["content"].strip() and "the-text-mark", reasoning and "the-reasoning-mark", calls)
+    marks = [marked.content, marked.reasoning, *(call.arguments["value"] for call in calls)]
+    try:
+        if calls or reasoning:
+            text = parser.renderer.with_tools(request.tools).text([*history, marked.message, *following])
+            if not all(mark in text for mark in marks):
+                return None
+        return parser.after_reply(history, marked, choice.completion.token_ids[-1], following, request.tools)
+    except DataError:
+        return None
+
+
+def _key(message: Message) -> _Key:
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    calls = json.dumps(functions, sort_keys=True, default=str)
+    content = message["content"]
+    return message["role"], content.strip() if message["role"] == "assistant" else content, calls
+
+
+def _gist(text: str) -> str:
+    """A rendered conversation without what templates vary from call to call, and says nothing."""
+    for tag in REASONING_TAGS:
+        text = text.replace(tag, "")
+    return "".join(text.split())

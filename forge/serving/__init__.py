@@ -1,0 +1,1 @@
+"""An OpenAI-style HTTP endpoint over a generator service."""

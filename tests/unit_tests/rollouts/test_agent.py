@@ -1,0 +1,187 @@
+import asyncio
+import sys
+import textwrap
+
+import psutil
+import pytest
+
+from forge.errors import ConfigError, ServiceUnavailableError
+from forge.rollouts.agent import Agent
+from forge.rollouts.config import AgentConfig
+from forge.types import Row, Task
+from forge.util.schema import parse
+from tests.scripted import Script, parser_for
+
+# The standard library's client starts in no time.
+CLIENT = """
+import asyncio, json, os, subprocess, sys, time, urllib.request
+
+def ask(base_url, api_key, text):
+    body = json.dumps({"messages": [{"role": "user", "content": text}]}).encode()
+    request = urllib.request.Request(base_url + "/chat/completions", body, {"Authorization": "Bearer " + api_key})
+    return json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"]
+
+def leave_a_process(file):
+    process = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    open(file, "w").write(str(process.pid))
+"""
+
+
+@pytest.fixture
+def agent(tmp_path):
+    def make(code, command=False, services=None, **settings):
+        file = tmp_path / "agent.py"
+        file.write_text(CLIENT + textwrap.dedent(code))
+        kind = {"command": ["python", str(file)]} if command else {"fn": f"{file}:solve"}
+        return Agent(parse(AgentConfig, kind | settings), parser_for().renderer, 1000, services or {})
+
+    return make
+
+
+def row(prompt, **columns):
+    return Row(0, prompt, "4", {"question": prompt, **columns}, "rows.csv:2")
+
+
+async def play(agent, *rows, reply="four", **params):
+    """The samples of each row, which all run at once."""
+    policy = Script(parser_for().renderer.tokenizer, reply).policy(**params)
+    groups = await asyncio.gather(*(agent.sample(Task(each, 0), policy) for each in rows))
+    return [sample for group in groups for sample in group]
+
+
+async def has_ended(pid_file):
+    for _ in range(300):
+        try:
+            if psutil.Process(int(pid_file.read_text())).status() == psutil.STATUS_ZOMBIE:
+                return True
+        except psutil.NoSuchProcess:
+            return True
+        await asyncio.sleep(0.1)
+    return False
+
+
+async def test_what_an_agent_returns_is_its_response_or_its_reward(agent):
+    code = """
+    async def solve(row, api_key, base_url, result, services, suffix):
+        ask(base_url, api_key, row.prompt + suffix + str(sorted(services)))
+        return eval(result)
+    """
+    results = ["'mine'", "None", "0.5", "float('nan')", "[1]"]
+    async with agent(code, services={"judge": 1, "trainer": 2}, args={"suffix": "?"}) as rollout:
+        text, last, number, nan, other = await play(rollout, *(row("2+2", result=r) for r in results))
+        [lacking] = await play(rollout, row("2+2"))
+    assert [(s.text, s.parts, s.error) for s in (text, last, number)] == [
+        ("mine", {}, None),
+        ("four", {}, None),
+        ("four", {"environment": 0.5}, None),
+    ]
+    assert text.prompt == [{"role": "user", "content": "2+2?['judge']"}]
+    assert text.messages == [{"role": "assistant", "content": "four"}]
+    assert "returned nan" in nan.error and "returned [1]" in other.error
+    assert "takes 'result', but the row has no such column" in lacking.error
+
+
+FAULTY = """
+async def solve(row, base_url, api_key, file=None):
+    if file:
+        leave_a_process(file)
+    if row.prompt != "pass":
+        ask(base_url, api_key, "Hi")
+    if row.prompt == "wait":
+        await asyncio.Event().wait()
+    exec(row.prompt)
+"""
+
+
+async def test_a_faulty_agent_costs_only_its_sample_and_leaves_no_process(agent, tmp_path):
+    faults = {
+        "1 / 0": "ZeroDivisionError",
+        "sys.exit(3)": "SystemExit: 3",
+        "pass": "never called the model",
+        "wait": "no result after 4 s",
+        "time.sleep(600)": "no result after 4 s",
+        "while True: time.sleep(0.01)": "no result after 4 s",
+    }
+    files = [tmp_path / f"{index}.pid" for index in range(len(faults))]
+    async with agent(FAULTY, timeout=4) as rollout:
+        rows = [row(fault, file=str(file)) for fault, file in zip(faults, files, strict=True)]
+        *failed, sound = await play(rollout, *rows, row("1"))
+        assert all(part in sample.error for part, sample in zip(faults.values(), failed, strict=True))
+        assert (sound.error, sound.text) == (None, "four")
+        assert all([await has_ended(file) for file in files])
+        [raised] = await play(rollout, row("1 / 0", file=str(files[0])))
+        assert raised.stop_reason == "error" and await has_ended(files[0])
+
+
+async def test_an_agent_that_ends_its_process_fails_alone(agent, monkeypatch, caplog):
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    async with agent(FAULTY) as rollout:
+        slow, fatal = await play(rollout, row("time.sleep(1.5)"), row("os._exit(7)"))
+    assert fatal.error == "agent: ended its process (exit status 7)"
+    assert (slow.error, slow.counts["turns"]) == (None, 1) and "once more, alone" in caplog.text
+
+
+async def test_agents_run_at_once_up_to_their_limit(agent, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    code = """
+    import threading
+    running, together = [], threading.Barrier(3)
+
+    def solve(base_url, api_key):
+        running.append(1)
+        ask(base_url, api_key, "Hi")
+        together.wait(30)
+        most = len(running)
+        running.pop()
+        return most
+    """
+    async with agent(code, max_concurrency=3) as rollout:
+        samples = await play(rollout, row("a"), n=9)
+    assert max(sample.parts["environment"] for sample in samples) == 3
+
+
+async def test_a_command_gets_its_row_and_key_and_is_cleaned_up(agent, tmp_path):
+    code = """
+    row = json.load(sys.stdin)
+    leave_a_process(row["file"])
+    reply = ask(os.environ["OPENAI_BASE_URL"], os.environ["OPENAI_API_KEY"], row["question"])
+    exec(row["question"])
+    """
+    endings = ["print('noise\\n' + sys.prefix + reply)", "pass", "1 / 0", "time.sleep(600)"]
+    files = [tmp_path / f"{index}.pid" for index in range(len(endings))]
+    rows = [row(ending, file=str(file)) for ending, file in zip(endings, files, strict=True)]
+    async with agent(code, command=True, timeout=5) as rollout:
+        printed, silent, raised, hung = await play(rollout, *rows)
+        assert all([await has_ended(file) for file in files])
+    assert (printed.text, silent.text) == (sys.prefix + "four", "four")
+    assert raised.error == "agent: exit status 1: ZeroDivisionError: division by zero"
+    assert "no result after 5 s" in hung.error
+
+
+async def test_a_rehearsal_needs_no_model_and_a_generators_failure_is_the_runs(agent):
+    def fail(prompt):
+        raise ServiceUnavailableError("policy has no replica left")
+
+    async with agent("def solve(prompt, base_url, api_key): ask(base_url, api_key, prompt)") as rollout:
+        sample = await rollout.rehearse(row("2+2"))
+        assert (sample.text, sample.error) == ("I don't know.", None) and "2+2" in sample.prompt_text
+        [crowded] = await play(rollout, row("a" * 1000))
+        assert "400" in crowded.error and crowded.counts["refused_calls"] == 1
+        with pytest.raises(ServiceUnavailableError, match="no replica left"):
+            await play(rollout, row("2+2"), reply=fail)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({}, "either `fn`"),
+        ({"fn": "a.py:b", "command": ["ls"]}, "either `fn`"),
+        ({"command": ["python agent.py"]}, "no program 'python agent.py'"),
+        ({"fn": "absent.py:solve"}, "There is no file"),
+        ({"fn": lambda row, base_url: None}, "needs the parameters base_url and api_key"),
+        ({"fn": lambda base_url, api_key: None, "args": {"level": 1}}, "can't be called with its `args`"),
+    ],
+)
+def test_bad_settings_are_named(values, message):
+    with pytest.raises(ConfigError, match=message):
+        Agent(parse(AgentConfig, values), parser_for().renderer, 100, {})
