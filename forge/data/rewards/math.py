@@ -14,9 +14,11 @@ from forge.data.rewards.math_notation import MAX_LENGTH, depths, normalize, spli
 from forge.data.rewards.math_numbers import Number, last_number, same_unit, split_unit, whole_number
 
 _PROSE_LENGTH = 4000  # only the end of a longer response is searched for an unmarked answer
+_MAX_NESTING = 20
 _DECIMAL_COMMA = re.compile(
     r"(?<![\d,.])(\d+|\d{1,3}(?:[. \xa0\u202f]\d{3})+),(\d{1,2}|\d{4,}|(?<=\b0,)\d{3})(?!\d|[,.]\d)"
 )
+_ARITHMETIC = re.compile(r"^(?:[^a-zA-Z=<>,]|\\(?:frac|times|cdot|div))+= ?")  # the target 2 + 2 = 4 means 4
 _CHOICE = re.compile(r"(?:(?i:option|choice)[ ~])?(?:\(([A-Ja-j])\)|([A-J])[.):]|([A-Ja-e])$)(?:[ ~:]+(.*))?")
 _NOT_ONE_CHOICE = re.compile(
     r"^(?:or|and|is not|is wrong|[-+*/]) |\b[A-J][.)](?: |$)|\b(?:or|and)[ ~][A-J]\b"
@@ -61,10 +63,8 @@ def _read_target(text: str) -> list[tuple[str, bool]]:
         answer = answers.stated_answer(solution) or answers.tagged_answer(solution) or solution
     if problem := _problem_with(answer):
         raise ValueError(f"the target {text[:80]!r} {problem}")
-    target = re.sub(r"^(?:[^a-zA-Z=<>,]|\\(?:frac|times|cdot|div))+= ?", "", normalize(answer))  # 2 + 2 = 4
-    if _DECIMAL_COMMA.fullmatch(
-        answer.strip().strip(" -%€")
-    ):  # 1,5 is a number to some, and a list to others
+    target = _ARITHMETIC.sub("", normalize(answer))
+    if _DECIMAL_COMMA.fullmatch(answer.strip().strip(" -%€")):  # 1,5 may be a number or a list
         return [(normalize(_with_points(answer)), True), (target, False)]
     if re.fullmatch(r"-?\d{1,9}\.\d{7,}", target) and repr(float(target)) == target:  # a float, as text
         return [(spelling, False) for spelling in answers.accepted_answers(float(target))]
@@ -125,12 +125,13 @@ def _last_number(prose: str) -> Number | None:
 
 
 def _is_answer(text: str | None, target: str) -> bool:
+    """Whether a part of a response, as the model wrote it, is the target."""
     return text is not None and len(text) <= MAX_LENGTH and _same(normalize(text), target)
 
 
 def _same(answer: str, target: str) -> bool:
     """Whether two normalised answers are the same."""
-    if not answer or not target or max(depths(answer)) > 20:
+    if not answer or not target or max(depths(answer)) > _MAX_NESTING:
         return False
     if (given := whole_number(answer)) and (expected := whole_number(target)):
         return given.matches(expected)
@@ -167,9 +168,8 @@ def _same_list(answer: str, target: str) -> bool | None:
     if given == [answer] and expected == [target]:
         return None
     brackets, inside = unwrap(_named(target)[1])
-    if (
-        brackets == "()" and len(given) > 1 == len(expected) and not unwrap(answer)[0]
-    ):  # `x = 1, y = 2` for the point (1, 2)
+    if brackets == "()" and len(given) > 1 == len(expected) and not unwrap(answer)[0]:
+        # `x = 1, y = 2` for the point (1, 2)
         return _all_same(sorted(given, key=lambda item: _named(item)[0]), _items(inside))
     if len({_named(item)[0] for item in expected}) > 1 and not any(_named(item)[0] for item in given):
         return _all_same(given, expected)  # only the order says which variable is meant
@@ -256,6 +256,7 @@ def _split_commas(text: str, others: str = "") -> list[str]:
 
 
 def _signs(item: str) -> Iterable[str]:
+    """An item with each sign of its ±, or only itself."""
     return dict.fromkeys(item.replace("\\pm", a).replace("\\mp", b) for a, b in ("+-", "-+"))
 
 
@@ -277,9 +278,7 @@ def _as_interval(text: str) -> str:
     if len(parts) == 3:
         parts = ["-\\infty", "<", *parts] if parts[0].isalpha() else [*parts, "<", "\\infty"]
     match parts:
-        case [low, "<" | "\\le" as left, name, "<" | "\\le" as right, high] if (
-            len(name) == 1 and name.isalpha()
-        ):
+        case [low, "<" | "\\le" as left, name, "<" | "\\le" as right, high] if re.fullmatch("[a-zA-Z]", name):
             return f"{name} \\in {'(' if left == '<' else '['}{low}, {high}{')' if right == '<' else ']'}"
     return text
 
