@@ -26,9 +26,9 @@ from forge.actors.trainer import RLTrainer
 from forge.controller import endpoint
 from forge.data.rewards import MathReward
 from forge.models.loading import load_skeleton, named_weights
+from forge.models.resolve import resolve_model
 from forge.rl.advantages import standardized
 from forge.types import Episode
-from forge.util.hub import resolve_model
 from forge.weights.buckets import checksum
 from forge.weights.fetcher import Fetcher
 from forge.weights.publisher import Publisher

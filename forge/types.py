@@ -50,6 +50,8 @@ class Task:
     row: Row
     seed: int
     """Derived from the run's seed and that place. Each of the task's samples derives its own from it."""
+    dataset: str | None = None
+    """The name of the row's dataset, if that has one."""
 
 
 @dataclass

@@ -8,10 +8,10 @@ from typing import Any
 from forge.actors._model_actor import ModelActor
 from forge.controller import endpoint
 from forge.controller.options import Options
+from forge.models.resolve import resolve_model
 from forge.training.config import ModelConfig
 from forge.training.forward import ForwardEngine, token_count
 from forge.types import Episode
-from forge.util.hub import resolve_model
 from forge.util.schema import parse
 
 __all__ = ["ReferenceModel"]

@@ -11,6 +11,7 @@ from forge.actors._model_actor import ModelActor
 from forge.actors._store import weight_store
 from forge.controller import endpoint
 from forge.controller.options import Options
+from forge.models.resolve import resolve_model
 from forge.rl.losses import StepTotals
 from forge.training.checkpointer import Checkpointer
 from forge.training.config import TrainerConfig
@@ -18,7 +19,6 @@ from forge.training.engine import Loss, TrainingEngine
 from forge.training.export import export_model
 from forge.training.forward import token_count
 from forge.types import Episode
-from forge.util.hub import resolve_model
 from forge.util.schema import parse
 from forge.weights.publisher import Publisher
 

@@ -33,22 +33,40 @@ def run(args: argparse.Namespace) -> None:
     from forge.harness.estimate import estimate_memory
 
     _show("model", config.model)
-    row, longest = _measure("data", plan.training)
-    if plan.held_out:
-        _measure("eval", plan.held_out)
-    opening = asyncio.run(_opening(plan.training, row))
-    asyncio.run(_try_rewards(plan, row, opening))
+    examples, longest = asyncio.run(_try_sets(plan))
     sizes = estimate_memory(config, longest)
     for name, options in plan.meshes.items():
         processes = f"{options.num_replicas} x {options.world_size} process(es)"
         size = f", about {sizes[name] / 1e9:.1f} GB each" if name in sizes else ""
         _show(name, f"{processes} on {'GPU' if options.with_gpus else 'CPU'}{size}")
-    if plan.recipe.layout == "prompt":
-        print(f"\nThe model is given this for {printable(row.source)}:")
-        _quote(opening.prompt_text or "(What the environment's reset gives, which needs the run's services.)")
-    else:
-        _show_trained_tokens(plan.training, row)
+    for tasks, row, opening in examples:
+        if tasks.layout != "prompt":
+            _show_trained_tokens(tasks, row)
+        else:
+            print(f"\nThe model is given this for {printable(row.source)}:")
+            _quote(opening.prompt_text or "(Unknown without the run's services, which its rollout calls.)")
     print("\nThe config is ready to run.")
+
+
+async def _try_sets(plan: "Plan") -> tuple[list[tuple["TaskSet", Row, Sample]], int]:
+    """Measure each set and try its rewards. Returns an example of each training set, and the longest row."""
+    from forge.harness.tasks import open_scoring
+
+    examples, longest = [], 0
+    async with open_scoring([*plan.training, *plan.held_out]):
+        for tasks in plan.training:
+            row, length = _measure("data", tasks)
+            opening = await _opening(tasks, row)
+            await _try_rewards(tasks, row, opening)
+            examples.append((tasks, row, opening))
+            longest = max(longest, length)
+        for tasks in plan.held_out:
+            row, _ = _measure("eval", tasks)
+            if tasks.source.rewards and all(
+                tasks.source.rewards is not t.source.rewards for t in plan.training
+            ):
+                await _try_rewards(tasks, row, await _opening(tasks, row))
+    return examples, longest
 
 
 def _show(label: str, text: str) -> None:
@@ -66,12 +84,13 @@ def _measure(label: str, tasks: "TaskSet") -> tuple[Row, int]:
     usable = [task.row for index in indexes if (task := tasks.task(index, index, skipped))]
     usable = usable or [next(row for row in rows if tasks.length(row))]
     lengths = sorted(tasks.length(row) or 0 for row in usable)
+    name = f"{tasks.source.name}: " if tasks.source.name else ""
     if tasks.layout == "pair":
-        _show(label, f"{len(rows):,} pairs")
+        _show(label, f"{name}{len(rows):,} pairs")
     else:
         last_turn = "the last message" if rows[0].target is not None else "no column"
         target = repr(rows.answer_field) if rows.answer_field else last_turn
-        _show(label, f"{len(rows):,} rows; prompt from '{rows.prompt_field}', target from {target}")
+        _show(label, f"{name}{len(rows):,} rows; prompt from '{rows.prompt_field}', target from {target}")
     what = "prompts" if tasks.layout == "prompt" else "rows"
     left_out = f"{skipped['too_long']:,} of {len(indexes):,} measured are too long"
     left_out += f" and {skipped['refused']:,} refused by the chat template" if skipped["refused"] else ""
@@ -82,35 +101,33 @@ def _measure(label: str, tasks: "TaskSet") -> tuple[Row, int]:
 
 async def _opening(tasks: "TaskSet", row: Row) -> Sample:
     """A sample before the model's first turn, with the prompt that an environment makes of the row."""
+    from forge.rollouts.agent import Agent
     from forge.rollouts.environment import MultiTurn
 
-    if not isinstance(tasks.rollout, MultiTurn):
+    if not isinstance(tasks.rollout, MultiTurn | Agent):
         return Sample(row.prompt, prompt_text=tasks.renderer_for(row).text(row.prompt))
     if tasks.rollout.needs_services:
         return Sample(row.prompt)
-    sample = await tasks.rollout.opening(row)
+    sample = await (tasks.rollout.rehearse if isinstance(tasks.rollout, Agent) else tasks.rollout.opening)(
+        row
+    )
     if sample.error:
         raise ConfigError(f"{row.source}: {sample.error}")
     return sample
 
 
-async def _try_rewards(plan: "Plan", row: Row, opening: Sample) -> None:
-    from forge.data.rewards.pool import RewardPool
-    from forge.harness.plan import check_rewards
-
+async def _try_rewards(tasks: "TaskSet", row: Row, opening: Sample) -> None:
+    pool = tasks.sampler.rewards
+    if not pool.names:
+        return
+    if pool.needs_services:
+        return _show("rewards", "not tried, because they call the run's services")
     texts = [str(row.target), "I don't know."] if row.target is not None else ["I don't know."]
     samples = [
         replace(opening, text=text, messages=[{"role": "assistant", "content": text}], parts={})
         for text in texts
     ]
-    async with RewardPool(plan.config.rewards, workers=1) as pool:
-        for tasks in filter(None, (plan.training, plan.held_out)):
-            check_rewards(pool, tasks)
-        if not plan.config.rewards:
-            return
-        if pool.needs_services:
-            return _show("rewards", "not tried, because they call the run's services")
-        await pool.score(row, samples, max_steps=plan.config.steps)
+    await pool.score(row, samples, max_steps=tasks.sampler.max_steps)
     for label, sample in zip(("rewards", ""), samples, strict=False):
         parts = ", ".join(f"{name} {value:g}" for name, value in sample.parts.items())
         _show(label, f"{shorten(sample.text, 40)} gets " + (sample.error or f"{sample.reward:g} ({parts})"))

@@ -41,8 +41,10 @@ def run(args: argparse.Namespace) -> None:
     for model in models:
         metrics, groups = run_until_signalled(evaluate_model(config, model))
         print(f"{printable(model)}: {describe_evaluation(metrics)}", flush=True)
-        if config.has_rewards:
-            _show_intervals(groups, results[0] if results else None)
+        for evaluation in config.evaluations:
+            if evaluation.has_rewards:
+                own = [group for group in groups if group.task.dataset == evaluation.name]
+                _show_intervals(evaluation.name, own, results[0] if results else None)
         results.append(groups)
     if args.samples:
         pairs = zip(models, results, strict=True)
@@ -88,14 +90,15 @@ def _check_destination(path: Path) -> None:
         raise ConfigError(f"Can't write {path}. Name a file in a folder that exists.")
 
 
-def _show_intervals(groups: list[Group], first: list[Group] | None) -> None:
+def _show_intervals(name: str | None, groups: list[Group], first: list[Group] | None) -> None:
     """Each part of the reward with its 95% interval, and its difference from the first model's by row."""
-    parts = sorted({name for group in groups for sample in group.attempts for name in sample.parts})
+    parts = sorted({part for group in groups for sample in group.attempts for part in sample.parts})
     for part in [None, *parts]:
         scores = row_scores(groups, part)
         if not scores:
             continue
-        line = f"  {printable(part or 'reward'):<16} {_with_interval(list(scores.values()))}"
+        label = "/".join(filter(None, (name, part or "reward")))
+        line = f"  {printable(label):<16} {_with_interval(list(scores.values()))}"
         before = row_scores(first, part) if first else {}
         if differences := [score - before[row] for row, score in scores.items() if row in before]:
             paired = _with_interval(differences, difference=True)

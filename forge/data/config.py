@@ -11,7 +11,10 @@ from forge.util.schema import Settings
 
 class DatasetConfig(Settings):
     path: str
-    """A JSONL, JSON, CSV, TSV, Excel or Parquet file, a Hub dataset's id, or a folder for `datasets`."""
+    """A JSONL, JSON, CSV, TSV, Excel or Parquet file, a Hub dataset's id, a folder for `datasets`, or
+    `file.py:function`, which yields rows."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for such a function."""
     prompt_field: str | None = None
     """The column with the prompt, as text or chat messages. Common names are recognised."""
     prompt_template: str | None = None

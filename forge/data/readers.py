@@ -5,6 +5,7 @@ import gzip
 import json
 import re
 import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from forge.data.prompt_template import placeholders
 from forge.data.tables import read_csv
 from forge.errors import DataError
 from forge.util.extras import import_extra
+from forge.util.imports import import_object
 from forge.util.logging import get_logger
 from forge.util.schema import suggest
 from forge.util.text import decode, shorten
@@ -30,6 +32,7 @@ from forge.util.text import decode, shorten
 logger = get_logger(__name__)
 
 MAX_DATASET_BYTES = 2**31
+_MAX_YIELDED_ROWS = 5_000_000
 
 _JSON, _PARQUET = (".jsonl", ".ndjson", ".json"), ".parquet"
 _SUFFIXES = (*_JSON, _PARQUET, ".csv", ".tsv", ".tab", ".txt", ".xlsx", ".gz")
@@ -46,6 +49,10 @@ _LATEX_AS_ESCAPE = re.compile(r"\\(?<!\\\\)(boxed|begin|frac|times)\b")
 def read_records(config: DatasetConfig) -> Records:
     """Read a dataset with the reader that its path, its suffix and its first bytes call for."""
     path = Path(config.path).expanduser()
+    if _is_function(config):
+        _refuse_keys(config, "a function", "config", "split", "sheet", "encoding")
+        return _call(config)
+    _refuse_keys(config, "not a function", "args")
     if path.is_dir() or not path.exists():
         _refuse_keys(config, "a folder or a Hub dataset", "sheet", "encoding")
         return _read_with_datasets(
@@ -76,7 +83,32 @@ def read_records(config: DatasetConfig) -> Records:
 def is_arrow(config: DatasetConfig) -> bool:
     """Whether the records come through Arrow, which pads their nested objects with nulls."""
     path = Path(config.path).expanduser()
-    return path.suffix.lower() == _PARQUET or not path.is_file()
+    return path.suffix.lower() == _PARQUET or not (path.is_file() or _is_function(config))
+
+
+def numbered_rows(count: int = 2000) -> Iterator[Record]:
+    """The rows of an environment that makes its own prompts. Each row's `index` can seed one."""
+    return ({"prompt": f"Episode {index}"} for index in range(count))
+
+
+def _is_function(config: DatasetConfig) -> bool:
+    return bool(re.fullmatch(r"(.+\.py|[\w.]+):\w+", config.path)) and not Path(config.path).exists()
+
+
+def _call(config: DatasetConfig) -> Records:
+    """The rows that a user's function yields. A run resumes its place only if they are the same each time."""
+    function, number = import_object(config.path), 0
+    try:
+        for number, row in enumerate(function(**config.args), 1):
+            if number > _MAX_YIELDED_ROWS:
+                raise DataError(f"{config.path} yields over {_MAX_YIELDED_ROWS:,} rows. Make it end.")
+            if not isinstance(row, Mapping | str):
+                raise DataError(f"{config.path}:{number}: a row is a dict or a prompt, not {shorten(row)}.")
+            yield number, {"prompt": row} if isinstance(row, str) else dict(row)
+    except DataError:
+        raise
+    except Exception as error:
+        raise DataError(f"{config.path} failed after {number} rows: {error!r}") from error
 
 
 def _hub_id(config: DatasetConfig) -> str:

@@ -4,13 +4,21 @@ import dataclasses
 import os
 from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_serializer, field_validator, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from forge.controller.options import Options
-from forge.data.config import DatasetConfig
 from forge.data.rewards.config import RewardConfig
 from forge.generation.config import GeneratorConfig
-from forge.rollouts.config import EnvironmentConfig
+from forge.harness.sources import EvalConfig, SourceConfig, eval_sources, training_sources
+from forge.rollouts.config import AgentConfig, EnvironmentConfig
 from forge.training.config import TrainerConfig
 from forge.types import LauncherConfig
 from forge.util.imports import Importable, check_name, import_path
@@ -27,46 +35,6 @@ ACTORS = {
     "generator": "forge.actors.generator:Generator",
     "reference": "forge.actors.reference_model:ReferenceModel",
 }
-
-
-class EvalConfig(DatasetConfig):
-    """Takes `dataset`'s keys too, and inherits those that it leaves out."""
-
-    path: str | None = None  # type: ignore[assignment]
-    """The rows to evaluate on. Leave it out to use `fraction`, or the dataset's other `split` or `sheet`."""
-    chat_template: bool | None = None  # type: ignore[assignment]
-    fraction: float | None = Field(None, gt=0, lt=1)
-    """Hold this share of the dataset out of training, and evaluate on it."""
-    every: int = Field(10, ge=1)
-    """Steps between evaluations. There is also one before the first step and one after the last."""
-    limit: int | None = Field(None, ge=1)
-    """Use only this many rows."""
-    temperature: float = Field(0.0, ge=0)
-    """0 is greedy."""
-    samples: int = Field(1, ge=1)
-    """Samples per row. Above 1, `eval/pass@k` is the share of rows where one earns `pass_reward`."""
-    pass_reward: float = 1.0
-    """The reward from which a sample counts as a pass."""
-    keep_best: bool = False
-    """Make the run's `model` that of its best evaluation instead of its last step."""
-    patience: int | None = Field(None, ge=1)
-    """Stop after this many evaluations in a row that don't beat the best."""
-
-    @model_validator(mode="after")
-    def _coherent(self) -> Self:
-        if bool(self.path or self.split or self.sheet is not None) == bool(self.fraction):
-            raise ValueError("set either `path` (or `split`) or `fraction`, and the other to null.")
-        if self.samples > 1 and not self.temperature:
-            raise ValueError("greedy samples are all the same. Set a `temperature`, or `samples` to 1.")
-        return self
-
-    def source(self, training: DatasetConfig) -> DatasetConfig:
-        """The settings for reading the evaluation rows."""
-        own = self.model_dump(include=set(DatasetConfig.model_fields), exclude_defaults=True)
-        of_the_file = (
-            {"config", "split", "sheet", "encoding"} if self.path not in (None, training.path) else set()
-        )
-        return DatasetConfig(**training.model_dump(exclude=of_the_file) | own)
 
 
 class ServiceConfig(Options):
@@ -151,12 +119,16 @@ class RunConfig(Settings):
     """Leave samples that ran out of tokens out of the loss."""
     report_to: list[Literal["tensorboard", "wandb"]] = []
     """Dashboards that get a copy of the metrics."""
-    dataset: DatasetConfig
-    eval: EvalConfig | None = None
+    dataset: SourceConfig | list[SourceConfig] | None = None
+    """The rows to train on, or a list to mix. An environment that makes its own prompts needs none."""
+    eval: EvalConfig | list[EvalConfig] | None = None
+    """The rows to evaluate on, or a list of such."""
     rewards: list[RewardConfig] = []
     """A sample's reward is their weighted sum, plus whatever an environment gives."""
     environment: EnvironmentConfig | None = None
     """Makes each sample a conversation of several turns."""
+    agent: AgentConfig | None = None
+    """Makes each sample a run of your own program, which calls the model through an OpenAI client."""
     policy: GeneratorConfig
     trainer: TrainerConfig
     services: ServicesConfig = ServicesConfig()
@@ -164,13 +136,24 @@ class RunConfig(Settings):
     provisioner: LauncherConfig = LauncherConfig()
 
     @property
-    def has_rewards(self) -> bool:
-        return bool(self.rewards or (self.environment and self.environment.factory))
+    def sources(self) -> list[SourceConfig]:
+        """Each dataset, with the rewards, environment or agent that applies to it."""
+        return training_sources(self.dataset, self._shared)
+
+    @property
+    def evaluations(self) -> list[EvalConfig]:
+        """Each evaluation set, with all that it inherits."""
+        return eval_sources(self.eval, self.sources, self._shared)
 
     @property
     def repeats_exactly(self) -> bool:
         """Whether the run gives up some overlap so as to repeat bit for bit."""
-        return self.max_policy_age == 0 and self.services.policy.num_replicas == 1
+        has_agent = any(source.agent for source in (*self.sources, *self.evaluations))
+        return self.max_policy_age == 0 and self.services.policy.num_replicas == 1 and not has_agent
+
+    @property
+    def _shared(self) -> dict[str, Any]:
+        return {"rewards": self.rewards, "environment": self.environment, "agent": self.agent}
 
     @property
     def meshes(self) -> dict[str, Options]:
@@ -186,6 +169,15 @@ class RunConfig(Settings):
             )
             for name, options in (meshes | self.services.own).items()
         }
+
+    @field_validator("dataset", "eval", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any, info: ValidationInfo) -> Any:
+        """Validate as the one form that is meant, so that a mistake gets one message."""
+        kind: Any = SourceConfig if info.field_name == "dataset" else EvalConfig
+        if value is None or value == []:
+            return None
+        return TypeAdapter(list[kind] if isinstance(value, list) else kind).validate_python(value)
 
     @field_validator("recipe", mode="before")
     @classmethod
@@ -218,8 +210,14 @@ class RunConfig(Settings):
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
-        if self.recipe == "grpo" and not self.has_rewards:
-            raise ValueError("There is no reward. Add one, such as `rewards: [{fn: math}]`.")
+        needs_rewards = [*self.sources, *self.evaluations] if self.recipe == "grpo" else self.evaluations
+        if self.recipe == "grpo" or any(source.has_rewards for source in self.evaluations):
+            for source in needs_rewards:
+                if not source.has_rewards:
+                    which = f" for '{source.name}'" if source.name else ""
+                    raise ValueError(
+                        f"There is no reward{which}. Add one, such as `rewards: [{{fn: math}}]`."
+                    )
         if self.actors.trainer.num_replicas != 1:
             raise ValueError("There is one trainer. To give it more processes, raise actors.trainer.procs.")
         if self.trainer.lora and self.policy.engine_args.model != self.trainer.initial_model:

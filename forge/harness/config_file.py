@@ -8,14 +8,13 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from forge.harness.config import RunConfig
-from forge.util.config import load_config
+from forge.util.config import literal, load_config
 from forge.util.logging import get_logger
 from forge.util.schema import parse
 
 logger = get_logger(__name__)
 
 RUN_MARKER = "run.json"
-_DATA_KEYS = [("dataset", "path"), ("eval", "path")]
 _TEXT_KEYS = ("system_prompt", "prompt_template")
 
 
@@ -59,7 +58,8 @@ def _files_beside(folder: Path, node: Any, keys: tuple[Any, ...] = ()) -> Iterat
         for key, child in node.items() if isinstance(node, dict) else enumerate(node):
             yield from _files_beside(folder, child, (*keys, key))
         return
-    names_a_file = isinstance(node, str) and (".py:" in node or keys in _DATA_KEYS)
+    is_data = keys[0] in ("dataset", "eval") and keys[-1] == "path" and len(keys) <= 3
+    names_a_file = isinstance(node, str) and (".py:" in node or is_data)
     if (
         names_a_file
         and keys[-1] not in _TEXT_KEYS
@@ -104,4 +104,4 @@ def _relinked_format_1(saved: dict[str, Any], at_home: bool) -> Iterator[str]:
 
 
 def _quoted(path: Path) -> str:
-    return "'" + str(path).replace("'", "''") + "'"
+    return "'" + literal(str(path)).replace("'", "''") + "'"

@@ -4,7 +4,7 @@ import torch
 
 from forge.harness.config import RunConfig
 from forge.models.loading import compute_dtype, load_skeleton, supports_prefix_tree
-from forge.util.hub import resolve_model
+from forge.models.resolve import resolve_model
 
 _LIBRARIES = 0.5e9
 

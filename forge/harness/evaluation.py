@@ -1,48 +1,39 @@
 """Measure one step's weights on the held-out rows."""
 
+import asyncio
 import itertools
+import statistics
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from forge.data.rewards.pool import RewardPool
 from forge.errors import ConfigError
 from forge.harness.config import RunConfig
-from forge.harness.plan import Plan, check_rewards, make_plan
+from forge.harness.plan import Plan, make_plan
 from forge.harness.recipe import Run, StepRecord
 from forge.harness.services import Services, open_services
+from forge.harness.sources import EvalConfig
+from forge.harness.tasks import TaskSet, open_scoring
 from forge.observability.health import FailureWatch
 from forge.observability.summaries import mean, row_scores, summarize
 from forge.rollouts.policy import Policy
-from forge.rollouts.sampler import Sampler
 from forge.types import Episode, Group, Task
+from forge.util.tasks import task_group
 
 _SAMPLES_AT_ONCE = 1024  # for each replica; more would only wait there, against the `call_timeout`
-_NOT_OF_THE_MODEL = ("step", "lr", "grad_norm", "skipped")
+_ADDED_UP = ("count", "too_long", "refused", "reward/failed", "tokens/", "environment/", "seconds/")
 
 
 class Evaluator:
-    """Every evaluation of a run has the same tasks, and so draws the same random numbers."""
+    """Evaluates each set. With several, a figure is their weighted mean or sum, beside each one's own."""
 
-    def __init__(self, plan: Plan, services: Services, rewards: RewardPool) -> None:
-        assert plan.config.eval and plan.held_out
-        self._plan, self._services, self._held_out = plan, services, plan.held_out
-        self._config, self._settings = plan.config, plan.config.eval
-        self._sampler = Sampler(plan.held_out.rollout, rewards, plan.config.steps)
-        self._failures = FailureWatch(fatal=False)
-        self._skipped: Counter[str] = Counter(too_long=0)
-        places = range(len(self._held_out.rows))
-        self._tasks = [task for i in places if (task := self._held_out.task(i, f"eval/{i}", self._skipped))]
+    def __init__(self, plan: Plan, services: Services) -> None:
+        self._plan = plan
+        self._sets = [_EvaluationSet(plan, services, tasks) for tasks in plan.held_out]
 
     async def on_trainer(self, step: int) -> dict[str, Any]:
-        """The loss and its metrics, for a recipe that has one without sampling."""
-        metrics = {"count": len(self._tasks), **self._skipped}
-        if self._plan.evaluates_loss:
-            record = StepRecord(step)
-            episodes = await self._episodes(record)
-            await self._services.add_reference_logprobs(episodes)
-            metrics |= record.logged | await self._services.trainer.evaluate.call_one(episodes)
-        return {f"eval/{key}": value for key, value in metrics.items() if key not in _NOT_OF_THE_MODEL}
+        """The rows' counts, and the loss and its metrics for a recipe that has one without sampling."""
+        return self._combined([await each.on_trainer(step) for each in self._sets])
 
     async def on_policy(
         self, step: int, on_sampled: Callable[[], object] = lambda: None
@@ -51,23 +42,75 @@ class Evaluator:
 
         Once it has called `on_sampled` or returned, it needs the generators' weights no longer.
         """
+        results = []
+        async with task_group() as sets:
+            for each in self._sets:
+                sampled = asyncio.Event()
+                results.append(sets.create_task(each.on_policy(step, sampled.set)))
+                results[-1].add_done_callback(lambda _, sampled=sampled: sampled.set())  # type: ignore[misc]
+                await sampled.wait()
+            on_sampled()
+        metrics, groups = zip(*(task.result() for task in results), strict=True)
+        return self._combined(list(metrics)), [group for of_set in groups for group in of_set]
+
+    def _combined(self, results: list[dict[str, Any]]) -> dict[str, Any]:
+        sources = [each.tasks.source for each in self._sets]
+        combined: dict[str, Any] = {}
+        for key in dict.fromkeys(key for result in results for key in result):
+            having = [(r[key], s.weight or 1.0) for r, s in zip(results, sources, strict=True) if key in r]
+            values, weights = zip(*having, strict=True)
+            if len(results) == 1 or None in values:  # a set that has no score mustn't drop out of the mean
+                combined[key] = None if None in values else values[0]
+            elif key.startswith(_ADDED_UP):
+                combined[key] = sum(values)
+            else:
+                combined[key] = max(values) if key == "length/max" else statistics.fmean(values, weights)
+        for source, result in zip(sources, results, strict=True):
+            combined |= {f"{source.name}/{key}": value for key, value in result.items() if source.name}
+        return {f"eval/{key}": value for key, value in combined.items()}
+
+
+class _EvaluationSet:
+    """Every evaluation of a run has the same tasks, and so draws the same random numbers."""
+
+    def __init__(self, plan: Plan, services: Services, tasks: TaskSet) -> None:
+        assert isinstance(tasks.source, EvalConfig)
+        self.tasks, self._settings = tasks, tasks.source
+        self._plan, self._config, self._services = plan, plan.config, services
+        self._failures = FailureWatch(fatal=False)
+        self._skipped: Counter[str] = Counter(too_long=0)
+        self._drawn = [
+            task for i in range(len(tasks.rows)) if (task := tasks.task(i, f"eval/{i}", self._skipped))
+        ]
+
+    async def on_trainer(self, step: int) -> dict[str, Any]:
+        metrics = {"count": len(self._drawn), **self._skipped}
+        if self._plan.evaluates_loss:
+            record = StepRecord(step)
+            episodes = await self._episodes(record)
+            await self._services.add_reference_logprobs(episodes)
+            return metrics | record.logged | await self._services.trainer.evaluate.call_one(episodes)
+        return metrics
+
+    async def on_policy(
+        self, step: int, on_sampled: Callable[[], object]
+    ) -> tuple[dict[str, Any], list[Group]]:
         record, settings = StepRecord(step), self._settings
-        if not self._config.has_rewards:
+        if not self._plan.evaluates_rewards:
             await self._episodes(record)
-            metrics = record.logged | summarize(record.groups)
-            return {f"eval/{key}": value for key, value in metrics.items()}, record.groups
+            return record.logged | summarize(record.groups), record.groups
 
         params = {"n": settings.samples, "temperature": settings.temperature}
-        groups = await self._sample(self._tasks, params, record, on_sampled)
+        groups = await self._sample(self._drawn, params, record, on_sampled)
         metrics = {"reward": mean(row_scores(groups).values()), **summarize(groups), **record.watch.take()}
-        for part in {name for group in groups for sample in group.attempts for name in sample.parts}:
+        for part in sorted({name for group in groups for sample in group.attempts for name in sample.parts}):
             metrics[f"reward/{part}"] = mean(row_scores(groups, part).values())
         if metrics["reward/failed"]:
             metrics["reward_of_scored"] = mean(reward for group in groups for reward in group.rewards)
         if settings.samples > 1:
             passed = (any(reward >= settings.pass_reward for reward in group.rewards) for group in groups)
             metrics[f"pass@{settings.samples}"] = mean(passed)
-        return {f"eval/{key}": value for key, value in metrics.items()}, groups
+        return metrics, groups
 
     async def _episodes(self, record: StepRecord) -> list[Episode]:
         """What the recipe makes of the held-out tasks."""
@@ -77,10 +120,11 @@ class Evaluator:
                 raise ConfigError("To sample in an evaluation, the recipe needs `samples = True`.")
             return await self._sample(tasks, params | {"n": self._settings.samples}, record)
 
-        run = Run(
-            self._config, self._services.handles, record, lambda *_: [], sample, self._held_out.tokenize
-        )
-        return await self._plan.recipe.batch(run, self._tasks)
+        def tokenize(task: Task) -> list[Episode]:
+            return self.tasks.tokenize(task.row)
+
+        run = Run(self._config, self._services.handles, record, lambda *_: [], sample, tokenize)
+        return await self._plan.recipe.batch(run, self._drawn)
 
     async def _sample(
         self,
@@ -93,9 +137,11 @@ class Evaluator:
         params = config.policy.sampling_params.updated(changes)
         size = max(1, _SAMPLES_AT_ONCE // params.n) * config.services.policy.num_replicas
         for start, end in itertools.pairwise([*range(0, len(tasks), size), len(tasks)]):
-            policy = Policy(self._services.policy, params, end - start, config.repeats_exactly, record.watch)
+            policy = Policy(
+                self._services.policy, params, end - start, self._plan.repeats_exactly, record.watch
+            )
             when_sampled = on_sampled if end == len(tasks) else lambda: None
-            groups += await self._sampler.groups(tasks[start:end], policy, record.step, when_sampled)
+            groups += await self.tasks.sampler.groups(tasks[start:end], policy, record.step, when_sampled)
         for group in groups:
             self._failures.observe(group)
         return groups
@@ -110,14 +156,15 @@ async def evaluate_model(config: RunConfig, model: str) -> tuple[dict[str, Any],
         "trainer": config.trainer.model_copy(update={"model": model, "lora": None, "checkpoint": start}),
     }
     plan = make_plan(config.model_copy(update=changes))
-    assert plan.held_out
     async with (
-        RewardPool(config.rewards) as rewards,
+        open_scoring(plan.held_out) as pools,
         open_services(plan.config, plan.handles, reference=config.trainer.initial_model) as services,
     ):
-        check_rewards(rewards, plan.held_out)
-        await services.start(plan.evaluates_samples, trainer=plan.evaluates_loss or not config.has_rewards)
-        rewards.services = services.shared
-        evaluator = Evaluator(plan, services, rewards)
+        await services.start(
+            plan.evaluates_samples, trainer=plan.evaluates_loss or not plan.evaluates_rewards
+        )
+        for pool in pools:
+            pool.services = services.shared
+        evaluator = Evaluator(plan, services)
         metrics, groups = await evaluator.on_policy(0) if plan.evaluates_samples else ({}, [])
         return metrics | await evaluator.on_trainer(0), groups

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import xxhash
 from omegaconf import OmegaConf
 
 from forge.errors import CheckpointError, ConfigError
@@ -16,9 +15,10 @@ from forge.harness.config import RunConfig
 from forge.harness.config_file import RUN_MARKER, flattened, saved_settings
 from forge.models import checkpoint_folder
 from forge.models.checkpoint_folder import Checkpoint
+from forge.models.files import fingerprint
+from forge.models.resolve import pin_model, resolve_model
 from forge.observability.records import read_lines, read_metrics
 from forge.util.config import dump_config, load_config
-from forge.util.hub import resolve_model
 from forge.util.logging import get_logger
 from forge.util.text import printable, shorten
 
@@ -37,11 +37,11 @@ class RunFolder:
         self._config, self._checkpoints = config, Path(config.trainer.checkpoint.folder)
         self._marker: dict[str, Any] = {}
         model = config.trainer.initial_model
-        folder = Path(model).expanduser()
+        folder = resolve_model(model, trust_remote_code=config.trainer.trust_remote_code)
         self._identity = {
             "model": model,
-            "model_path": str(folder.resolve()) if folder.is_dir() else model,
-            "weights": _fingerprint(Path(resolve_model(model))),
+            "model_path": pin_model(model),
+            "weights": fingerprint(Path(folder)),
             "lora": config.trainer.lora and config.trainer.lora.model_dump(exclude={"export"}),
             "lr": config.trainer.optimizer.lr,
         }
@@ -229,14 +229,3 @@ def _read_object(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):
         return {}
-
-
-def _fingerprint(model: Path) -> str:
-    """Tell models apart by pieces of their weights, so that a model may move or be named another way."""
-    digest = xxhash.xxh3_64()
-    for path in sorted(model.glob("model*.safetensors")):
-        with path.open("rb") as file:
-            for piece in range(32):
-                file.seek(path.stat().st_size * piece // 32)
-                digest.update(file.read(4096))
-    return digest.hexdigest()

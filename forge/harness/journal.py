@@ -24,6 +24,7 @@ class Journal:
         self.evaluations = [line for line in read_metrics(config.output_dir) if is_evaluation(line)]
         """The evaluations' lines so far, those from before a resume too."""
         self._config, self._records, self._progress = config, records, progress
+        self._has_rewards = any(source.has_rewards for source in config.sources)
         self._watch = LearningWatch()
         self._opened = time.monotonic()
         self._shadowed: set[str] = set()
@@ -31,6 +32,9 @@ class Journal:
     def step(self, metrics: dict[str, Any], record: StepRecord) -> None:
         """Record a step: the trainer's metrics, and how its batch was made."""
         metrics = metrics | self._describe(record.groups) | record.watch.take()
+        for name in filter(None, dict.fromkeys(group.task.dataset for group in record.groups)):
+            own = [group for group in record.groups if group.task.dataset == name]
+            metrics |= {f"{name}/{k}": v for k, v in ({"prompts": len(own)} | self._describe(own)).items()}
         metrics |= {"prompts/too_long": 0} | {f"prompts/{why}": n for why, n in record.skipped.items()}
         for name in (record.logged.keys() & {*metrics, "time", "eval/count"}) - self._shadowed:
             self._shadowed.add(name)
@@ -67,7 +71,7 @@ class Journal:
     def _describe(self, groups: list[Group]) -> dict[str, float | None]:
         if not groups:
             return {}
-        if not self._config.has_rewards:
+        if not self._has_rewards:
             return summarize(groups)
         compared = [group for group in groups if group.samples]
         return {

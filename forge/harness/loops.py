@@ -8,25 +8,25 @@ import asyncio
 import contextlib
 import time
 import uuid
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
 from forge.errors import CheckpointError, ForgeError, TrainingError
+from forge.harness.cursor import Cursor
 from forge.harness.evaluation import Evaluator
 from forge.harness.folder import RunFolder
 from forge.harness.journal import Journal
 from forge.harness.plan import Plan
 from forge.harness.recipe import Run, StepRecord
 from forge.harness.services import Services
-from forge.harness.tasks import Cursor
 from forge.models.checkpoint_folder import Checkpoint
 from forge.observability.health import FailureWatch
 from forge.observability.stopwatch import Stopwatch
 from forge.rollouts.policy import Policy
-from forge.rollouts.sampler import Sampler
 from forge.types import Episode, Group, Task
 from forge.util.logging import get_logger
-from forge.util.tasks import task_group, to_the_end
+from forge.util.tasks import task_group, to_the_end, together
 from forge.util.text import shorten
 
 logger = get_logger(__name__)
@@ -40,8 +40,7 @@ class Loops:
 
     plan: Plan
     services: Services
-    sampler: Sampler
-    evaluator: Evaluator | None
+    evaluator: Evaluator
     folder: RunFolder
     journal: Journal
     checkpoint: Checkpoint | None
@@ -53,7 +52,7 @@ class Loops:
         place = self.checkpoint.run["data"] if self.checkpoint else None
         self._cursor = Cursor(self.plan.training, config.seed, place)
         self._batches: asyncio.Queue[asyncio.Task[tuple[list[Episode], StepRecord]]] = asyncio.Queue()
-        self._failures = FailureWatch(fatal=True)
+        self._failures: dict[str | None, FailureWatch] = defaultdict(lambda: FailureWatch(fatal=True))
         self._skips = 0
         self._watch, self._last_step_at = Stopwatch(), time.perf_counter()
 
@@ -103,9 +102,9 @@ class Loops:
             self._batches.put_nowait(self._tasks.create_task(self._make_batch(step)))
 
     async def _make_batch(self, step: int) -> tuple[list[Episode], StepRecord]:
-        config, record, training = self._config, StepRecord(step), self.plan.training
+        config, record = self._config, StepRecord(step)
         tasks = self._cursor.take(self.plan.tasks_in(step), record, refill=not config.epochs)
-        run = Run(config, self.services.handles, record, self._cursor.take, self._sample, training.tokenize)
+        run = Run(config, self.services.handles, record, self._cursor.take, self._sample, self._tokenize)
         episodes = await self.plan.recipe.batch(run, tasks)
         if not isinstance(episodes, list | tuple) or not all(isinstance(e, Episode) for e in episodes):
             raise TrainingError(f"A recipe's batch must return a list of Episode, not {shorten(episodes)}.")
@@ -117,18 +116,23 @@ class Loops:
         return list(episodes), record
 
     async def _sample(self, tasks: list[Task], changes: dict[str, Any], record: StepRecord) -> list[Group]:
-        config = self._config
+        config, plan = self._config, self.plan
         if not self._samples:
             await self._begin_sampling()
         if centering := config.trainer.loss.score_centering:
             changes = {"logprobs": centering} | changes
         params = config.policy.sampling_params.updated(changes)
-        policy = Policy(self.services.policy, params, len(tasks), config.repeats_exactly, record.watch)
-        async with self._one_sampling if config.repeats_exactly else contextlib.nullcontext():
-            groups = await self.sampler.groups(tasks, policy, record.step)
-        for group in groups:
-            self._failures.observe(group)
-        return groups
+        policy = Policy(self.services.policy, params, len(tasks), plan.repeats_exactly, record.watch)
+        async with self._one_sampling if plan.repeats_exactly else contextlib.nullcontext():
+            scored = await together(
+                plan.dataset_of(t).sampler.groups([t], policy, record.step) for t in tasks
+            )
+        for [group] in scored:
+            self._failures[group.task.dataset].observe(group)
+        return [group for [group] in scored]
+
+    def _tokenize(self, task: Task) -> list[Episode]:
+        return self.plan.dataset_of(task).tokenize(task.row)
 
     async def _begin_sampling(self) -> None:
         """Bring up the generators, on the trainer's weights, for a recipe that didn't say it would sample."""
@@ -160,6 +164,8 @@ class Loops:
     async def _learn(self, episodes: list[Episode], record: StepRecord) -> None:
         with self._watch("train"):
             metrics = await self._trainer.train_step.call_one(episodes)
+        if not metrics["tokens/trained"] and not metrics.get("tokens/skipped"):
+            metrics["loss"] = None  # there was nothing to measure it on
         versions = {v for group in record.groups for sample in group.attempts for v in sample.versions}
         if versions:
             metrics["policy/age_max"] = self.step - min(self._steps_of.get(v, 0) for v in versions)
@@ -189,7 +195,7 @@ class Loops:
 
         evaluation = None
         is_evaluated = any(line["step"] == self.step for line in self.journal.evaluations)
-        if self.evaluator and plan.evaluates_at(self.step) and not is_evaluated:
+        if plan.evaluates_at(self.step) and not is_evaluated:
             with self._watch("evaluate"):
                 evaluation = {"step": self.step} | await self.evaluator.on_trainer(self.step)
         # A recipe whose rows hold their replies may have generators only for evaluation.
@@ -198,15 +204,15 @@ class Loops:
             "policy" in self.services.handles and needed and (config.weight_sync or is_last), evaluation
         )
 
-        if config.eval and plan.evaluates_at(self.step) and plan.waits_for_evaluations:
+        if plan.schedule and plan.evaluates_at(self.step) and plan.waits_for_evaluations:
             with self._watch("evaluate"):
                 await self._until_evaluated()
-            if config.eval.keep_best:
+            if plan.schedule.keep_best:
                 await self._keep_if_best()
 
     async def _finish(self) -> None:
         await self._save()
-        if not (self._config.eval and self._config.eval.keep_best):
+        if not (self.plan.schedule and self.plan.schedule.keep_best):
             await self._export()
         await self._trainer.wait_for_checkpoint.call()
 
@@ -263,7 +269,7 @@ class Loops:
                 await self.services.policy.update_weights.fanout(version)
             self._room_in_store.release()
         # To repeat bit for bit, a step's samples never share a batch with an evaluation's.
-        if not self._config.repeats_exactly:
+        if not self.plan.repeats_exactly:
             await self._announce(step)
         if evaluation:
             if self._evaluating:
@@ -271,12 +277,12 @@ class Loops:
             sampled = asyncio.Event()
             self._evaluating = self._tasks.create_task(self._evaluate(evaluation, sampled))
             await sampled.wait()
-        if self._config.repeats_exactly:
+        if self.plan.repeats_exactly:
             await self._announce(step)
 
     async def _evaluate(self, metrics: dict[str, Any], sampled: asyncio.Event) -> None:
         groups: list[Group] = []
-        if self.evaluator and self.plan.evaluates_samples:
+        if self.plan.evaluates_samples:
             measured, groups = await self.evaluator.on_policy(metrics["step"], sampled.set)
             metrics = metrics | measured
         self.journal.evaluation(metrics, groups)

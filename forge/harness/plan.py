@@ -9,21 +9,26 @@ from typing import Any
 from forge.controller import ForgeActor
 from forge.controller.options import Options
 from forge.controller.placement import check_placement
-from forge.data.datasets import load_rows
+from forge.data.datasets import Dataset, load_rows
+from forge.data.layouts import Layout
 from forge.data.rewards.pool import RewardPool
 from forge.errors import ConfigError, ForgeError
 from forge.harness.config import RECIPES, RunConfig
 from forge.harness.config_file import RUN_MARKER
 from forge.harness.recipe import Recipe
+from forge.harness.sources import SourceConfig
 from forge.harness.tasks import TaskSet
 from forge.harness.unused import unused_keys
+from forge.models.resolve import resolve_model
 from forge.rl.advantages import advantage_function
 from forge.rl.config import LossConfig
+from forge.runtime.cluster import check_launcher
+from forge.types import Task
 from forge.util.extras import require_extra
-from forge.util.hub import resolve_model
 from forge.util.imports import import_object, import_path, without_gc
 from forge.util.logging import get_logger
 from forge.util.schema import parse, suggest
+from forge.util.text import printable, shorten
 
 logger = get_logger(__name__)
 
@@ -33,10 +38,21 @@ class Plan:
     config: RunConfig
     """With what the recipe assumes filled in."""
     recipe: Recipe
-    training: TaskSet
-    held_out: TaskSet | None
+    training: list[TaskSet]
+    held_out: list[TaskSet]
     handles: dict[str, Any]
     """The services by name, once they have started."""
+
+    def __post_init__(self) -> None:
+        self.schedule = next(iter(self.config.evaluations), None)
+        """When to evaluate, and what to do about it, which is the same for all sets."""
+        self.repeats_exactly = self.config.repeats_exactly
+        self.rows = sum(len(tasks.rows) for tasks in self.training)
+        self.evaluates_rewards = any(tasks.source.has_rewards for tasks in self.held_out)
+        self.evaluates_samples = self.evaluates_rewards or bool(self.held_out and self.recipe.samples)
+        self.evaluates_loss = self.recipe.layout != "prompt" or not self.evaluates_samples
+        self.eval_metric = "eval/reward" if self.evaluates_rewards else f"eval/{self.recipe.eval_metric}"
+        """What evaluations are compared by."""
 
     @property
     def meshes(self) -> dict[str, Options]:
@@ -45,53 +61,37 @@ class Plan:
         return {name: mesh for name, mesh in self.config.meshes.items() if not (idle and name == "policy")}
 
     @property
-    def evaluates_loss(self) -> bool:
-        """Whether evaluation runs the trainer."""
-        return self.recipe.layout != "prompt" or not self.evaluates_samples
-
-    @property
-    def evaluates_samples(self) -> bool:
-        """Whether evaluation runs the generators."""
-        return bool(self.held_out) and (self.config.has_rewards or self.recipe.samples)
-
-    @property
-    def eval_metric(self) -> str:
-        """What evaluations are compared by."""
-        return "eval/reward" if self.config.has_rewards else f"eval/{self.recipe.eval_metric}"
-
-    @property
     def waits_for_evaluations(self) -> bool:
         """Whether an evaluation, or what is done about it, needs the trainer to stand still."""
-        settings = self.config.eval
-        return bool(settings and (settings.keep_best or settings.patience or not self.config.has_rewards))
+        schedule = self.schedule
+        return bool(schedule and (schedule.keep_best or schedule.patience or not self.evaluates_rewards))
 
     def evaluates_at(self, step: int) -> bool:
-        config = self.config
-        in_between = config.weight_sync or not self.evaluates_samples
-        return bool(
-            config.eval
-            and (step == 0 or step >= config.steps or (in_between and step % config.eval.every == 0))
-        )
+        if not self.schedule:
+            return False
+        in_between = self.config.weight_sync or not self.evaluates_samples
+        return step == 0 or step >= self.config.steps or (in_between and step % self.schedule.every == 0)
 
     def is_out_of_patience(self, evaluations: list[dict[str, Any]]) -> bool:
-        if not (self.config.eval and self.config.eval.patience and evaluations):
+        if not (self.schedule and self.schedule.patience and evaluations):
             return False
         best = max(evaluations, key=self.merit)
-        return sum(line["step"] > best["step"] for line in evaluations) >= self.config.eval.patience
+        return sum(line["step"] > best["step"] for line in evaluations) >= self.schedule.patience
 
     def merit(self, evaluation: dict[str, Any]) -> float:
         """Higher for a better evaluation."""
         if (value := evaluation.get(self.eval_metric)) is None:
             return -math.inf
-        return value if self.config.has_rewards else -value
+        return value if self.evaluates_rewards else -value
 
     def tasks_in(self, step: int) -> int:
         """How many rows a step draws. The last of so many epochs takes what is left."""
-        config = self.config
-        if not config.epochs:
-            return config.prompts_per_step
-        left = math.ceil(config.epochs * len(self.training.rows)) - (step - 1) * config.prompts_per_step
-        return min(config.prompts_per_step, left)
+        size, epochs = self.config.prompts_per_step, self.config.epochs
+        return min(size, math.ceil(epochs * self.rows) - (step - 1) * size) if epochs else size
+
+    def dataset_of(self, task: Task) -> TaskSet:
+        """The training set that a task was drawn from."""
+        return next((tasks for tasks in self.training if tasks.source.name == task.dataset), self.training[0])
 
 
 @without_gc()
@@ -100,35 +100,46 @@ def make_plan(config: RunConfig) -> Plan:
     trainer = config.trainer.model_copy(update={"checkpoint": config.trainer.checkpoint.model_copy()})
     config = config.model_copy(update={"trainer": trainer, "services": config.services.model_copy()})
     recipe = _make_recipe(config)
-    rows = load_rows(config.dataset, recipe.layout)
-    held_out, source = None, config.dataset
-    if config.eval and config.eval.fraction:
-        rows, held_out = rows.split(config.eval.fraction)
-    if config.eval:
-        source = config.eval.source(config.dataset)
-        held_out = (held_out or load_rows(source, recipe.layout))[: config.eval.limit]
+    training, held_out = _load_rows(config, recipe.layout)
+    if config.epochs:
+        draws = math.ceil(config.epochs * sum(len(rows) for _, rows in training))
+        steps = math.ceil(draws / config.prompts_per_step)
+        if "steps" in config.model_fields_set and config.steps != steps:
+            logger.warning(f"steps has no effect: epochs replaces it, and comes to {steps} steps.")
+        config.steps = steps
     _choose_loss(config, recipe)
     recipe.configure(config)
+    _check_models(config)
     handles: dict[str, Any] = {}
-    training = TaskSet(rows, config.dataset, config, recipe.layout, handles)
-    evaluated = TaskSet(held_out, source, config, recipe.layout, handles) if held_out else None
-    return Plan(config, recipe, training, evaluated, handles)
+
+    def task_sets(sources: list[tuple[SourceConfig, Dataset]]) -> list[TaskSet]:
+        # Evaluation gets reward workers of its own, so that its slow rewards don't hold up training's.
+        pools = {id(source.rewards): RewardPool(source.rewards or []) for source, _ in sources}
+        return [TaskSet(rows, s, config, recipe.layout, pools[id(s.rewards)], handles) for s, rows in sources]
+
+    return Plan(config, recipe, task_sets(training), task_sets(held_out), handles)
 
 
 def check_training(plan: Plan) -> None:
     """Raise now what would otherwise show only once the models have loaded, and report idle settings."""
+    from forge.rl.losses import Objective  # imports torch
+
     config, trainer = plan.config, plan.config.trainer
     for key, reason in unused_keys(config, plan.recipe).items():
         logger.warning(f"{key} has no effect: {reason}.")
-    if config.epochs:
-        config.steps = math.ceil(math.ceil(config.epochs * len(plan.training.rows)) / config.prompts_per_step)
+    for tasks in plan.training:
+        if (columns := tasks.rows.unused_columns) and not (tasks.source.environment or tasks.source.agent):
+            logger.info(
+                f"The model doesn't see {shorten(columns)} of {printable(str(tasks.source.path))}. "
+                "A reward may take such columns, and prompt_template puts them in the prompt."
+            )
+    for warning in check_launcher(config.provisioner):
+        logger.warning(warning)
     _leave_others_checkpoints_alone(config)
     _check_services(plan)
-    _check_models(plan)
     advantage_function(trainer.loss)
-    for name in (trainer.loss.name, trainer.lr_scheduler.name):
-        if isinstance(name, str) and ":" in name:
-            import_object(name)
+    Objective(trainer.loss)
+    trainer.lr_scheduler.model_copy(update={"total_steps": 1}).load()
     if trainer.lora:
         require_extra("peft", "lora")
     for dashboard in config.report_to:
@@ -137,10 +148,22 @@ def check_training(plan: Plan) -> None:
         logger.warning("With group_size 1 no sample has another to be compared with, so nothing is learnt.")
 
 
-def check_rewards(pool: RewardPool, tasks: TaskSet) -> None:
-    """Raise if a reward needs a column or a target that the rows don't have."""
-    rows = tasks.rows
-    pool.check(rows.columns, has_target=rows.answer_field is not None or rows[0].target is not None)
+def _load_rows(config: RunConfig, layout: Layout) -> tuple[list[Any], list[Any]]:
+    """The training sets and the evaluation sets, each as its settings and its rows."""
+    sources = config.sources
+    whole = [load_rows(source, layout) for source in sources]
+    training, held_out = list(whole), []
+    for evaluation in config.evaluations:
+        if evaluation.fraction:
+            number = next((i for i, source in enumerate(sources) if source.name == evaluation.name), 0)
+            rest, rows = whole[number].split(evaluation.fraction)
+            training[number] = min(
+                training[number], rest, key=len
+            )  # a larger share holds a smaller one's rows
+        else:
+            rows = load_rows(evaluation, layout)
+        held_out.append((evaluation, rows[: evaluation.limit]))
+    return list(zip(sources, training, strict=True)), held_out
 
 
 def _make_recipe(config: RunConfig) -> Recipe:
@@ -206,10 +229,25 @@ def _check_services(plan: Plan) -> None:
     )
 
 
-def _check_models(plan: Plan) -> None:
-    from forge.models.loading import check_tensor_parallel, load_model_config  # imports torch
+def _check_models(config: RunConfig) -> None:
+    from forge.models.check import check_model  # imports torch
+    from forge.models.loading import check_tensor_parallel, load_model_config
 
-    trainer = plan.config.trainer
-    shape = load_model_config(resolve_model(trainer.initial_model, weights=False), trainer.trust_remote_code)
-    degree = trainer.parallelism.tensor_parallel_degree
-    check_tensor_parallel(shape, degree, "trainer.parallelism.tensor_parallel_degree")
+    trainer, sampled = config.trainer, config.policy.engine_args
+    models = {sampled.model: sampled.trust_remote_code, trainer.initial_model: trainer.trust_remote_code}
+    for service in config.services.own.values():
+        args = service.args.get("engine_args", {}) if service.actor == "generator" else service.args
+        if service.actor in ("generator", "reference") and "model" in args:
+            models.setdefault(args["model"], args.get("trust_remote_code", False))
+    for name, trusted in models.items():
+        check_model(name, trusted)
+    splits = {
+        "trainer.parallelism.tensor_parallel_degree": (
+            trainer.initial_model,
+            trainer.parallelism.tensor_parallel_degree,
+        )
+    }
+    if config.policy.choose_engine(sampled.tensor_parallel_size, config.services.policy.with_gpus) != "vllm":
+        splits["policy.engine_args.tensor_parallel_size"] = sampled.model, sampled.tensor_parallel_size
+    for key, (name, size) in splits.items():
+        check_tensor_parallel(load_model_config(resolve_model(name, weights=False), models[name]), size, key)

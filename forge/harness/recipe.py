@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 from forge.errors import TrainingError
 from forge.harness.config import RunConfig
 from forge.observability.stopwatch import Stopwatch
-from forge.types import Episode, Group, Row, Task
+from forge.types import Episode, Group, Task
 from forge.util.text import shorten
 
 
@@ -41,8 +41,8 @@ class StepRecord:
     """What the making of one batch leaves for the records and the next checkpoint."""
 
     step: int
-    positions: list[int] = field(default_factory=list)
-    """The places in the data that it used up."""
+    positions: list[tuple[int, int]] = field(default_factory=list)
+    """The places in the data that it used up: each a dataset's number, and a position in that."""
     groups: list[Group] = field(default_factory=list)
     """All that were sampled, whether or not they are trained on."""
     skipped: Counter[str] = field(default_factory=Counter)
@@ -68,7 +68,7 @@ class Run:
         record: StepRecord,
         take: Callable[[int, StepRecord], list[Task]],
         sample: Callable[[list[Task], dict[str, Any], StepRecord], Awaitable[list[Group]]],
-        tokenize: Callable[[Row], list[Episode]],
+        tokenize: Callable[[Task], list[Episode]],
     ) -> None:
         self.config, self.services, self.step = config, services, record.step
         self._record, self._take, self._sample, self._tokenize = record, take, sample, tokenize
@@ -85,13 +85,13 @@ class Run:
         """The next tasks in the data, which then count as this step's."""
         return self._take(count, self._record)
 
-    def tokenize(self, row: Row) -> list[Episode]:
-        """A row's own replies as episodes in which only the assistant's tokens are trained.
+    def tokenize(self, task: Task) -> list[Episode]:
+        """The replies in a task's row as episodes in which only the assistant's tokens are trained.
 
         A pair gives two, the chosen and then the rejected. A conversation gives one, or several if the chat
         template rewrites earlier turns.
         """
-        return self._tokenize(row)
+        return self._tokenize(task)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """Add numbers to this step's line of `metrics.jsonl`."""

@@ -7,21 +7,20 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any
 
-from forge.data.rewards.pool import RewardPool
 from forge.errors import ReplicaDiedError, TrainingError
 from forge.harness.config import RunConfig
 from forge.harness.evaluation import Evaluator
 from forge.harness.folder import RunFolder
 from forge.harness.journal import open_journal
 from forge.harness.loops import Loops
-from forge.harness.plan import Plan, check_rewards, check_training, make_plan
+from forge.harness.plan import Plan, check_training, make_plan
 from forge.harness.services import Services, open_services
+from forge.harness.tasks import open_scoring
 from forge.models.checkpoint_folder import Checkpoint
 from forge.observability.records import is_evaluation, read_metrics
-from forge.rollouts.sampler import Sampler
 from forge.runtime.mesh import CallTimeoutError
 from forge.util.logging import get_logger
-from forge.util.tasks import task_group, together
+from forge.util.tasks import task_group
 from forge.util.text import printable
 from forge.weights.fetcher import UnreadableVersionError
 
@@ -36,34 +35,19 @@ async def run(config: RunConfig) -> list[dict[str, Any]]:
     check_training(plan)
     config, folder = plan.config, RunFolder(plan.config)
     async with contextlib.AsyncExitStack() as stack:
-        # Evaluation has workers of its own, so that its slow rewards don't hold up training's.
-        rewards, eval_rewards = (
-            RewardPool(config.rewards),
-            RewardPool(config.rewards if plan.held_out else []),
-        )
-        await together(map(stack.enter_async_context, (rewards, eval_rewards)))
-        for pool, tasks in ((rewards, plan.training), (eval_rewards, plan.held_out)):
-            if tasks:
-                check_rewards(pool, tasks)
-
+        pools = await stack.enter_async_context(open_scoring([*plan.training, *plan.held_out]))
         checkpoint = stack.enter_context(folder.claim())
         if _is_finished(plan, folder, checkpoint):
             return read_metrics(folder.path)
         journal = stack.enter_context(open_journal(config, checkpoint.step if checkpoint else None))
         _point_out_risks(config)
         services = await stack.enter_async_context(_watched_services(plan, folder))
-        logger.info(
-            printable(
-                f"Starting {config.model} on {len(plan.training.rows):,} rows; writing to {folder.path}."
-            )
-        )
+        logger.info(printable(f"Starting {config.model} on {plan.rows:,} rows; writing to {folder.path}."))
         needs_policy = plan.recipe.samples or plan.evaluates_samples
         await services.start(needs_policy, trainer=True, resuming=bool(checkpoint))
-        rewards.services = eval_rewards.services = services.shared
-
-        sampler = Sampler(plan.training.rollout, rewards, config.steps)
-        evaluator = Evaluator(plan, services, eval_rewards) if plan.held_out else None
-        step = await _train(Loops(plan, services, sampler, evaluator, folder, journal, checkpoint))
+        for pool in pools:
+            pool.services = services.shared
+        step = await _train(Loops(plan, services, Evaluator(plan, services), folder, journal, checkpoint))
     with contextlib.suppress(OSError):
         print(journal.summary(step, plan.eval_metric, folder.model_step), flush=True)
     return read_metrics(folder.path)

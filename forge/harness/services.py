@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import shutil
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from forge.actors.trainer import RLTrainer
 from forge.controller import ActorHandle, ServiceHandle, provisioner
 from forge.errors import ReplicaDiedError
 from forge.harness.config import ACTORS, RunConfig, ServiceConfig
+from forge.models.resolve import pin_model
 from forge.rollouts.policy import retry_timeouts
 from forge.training.config import ModelConfig
 from forge.types import Episode, ProvisionerConfig
@@ -31,6 +33,8 @@ class Services:
         self._config, self._reference = config, reference
         self._options = {name: options.model_dump() for name, options in config.meshes.items()}
         self._trainer_restarts = 0
+        # An unfinished run's folder may name a newer checkpoint by the time that a process restarts.
+        self._pinned = functools.cache(pin_model)
 
     @property
     def policy(self) -> ServiceHandle:
@@ -56,6 +60,7 @@ class Services:
 
     async def start_policy(self) -> None:
         settings = self._config.policy.model_dump(exclude_unset=True)
+        settings["engine_args"]["model"] = self._pinned(settings["engine_args"]["model"])
         self.handles["policy"] = await Generator.options(**self._options["policy"]).as_service(**settings)
 
     async def start_trainer(self, resuming: bool) -> None:
@@ -64,6 +69,8 @@ class Services:
             await self.trainer.shutdown()
             self._trainer_restarts += 1
         settings, run = self._config.trainer.model_dump(), self._config
+        if run.trainer.initial_model == run.trainer.model:
+            settings["model"] = self._pinned(run.trainer.model)
         settings["checkpoint"]["enable"] = False  # the loops save, because they know the place in the data
         if resuming and not run.trainer.checkpoint.initial_load_in_hf:
             settings["checkpoint"]["initial_load_path"] = None  # it may be gone by now
@@ -100,7 +107,8 @@ class Services:
         if "reference" in self._options:
             settings = self._config.trainer.model_dump(include=set(ModelConfig.model_fields))
             launch = ReferenceModel.options(**self._options["reference"])
-            self.handles["reference"] = await launch.as_service(**settings | {"model": self._reference})
+            settings["model"] = self._pinned(self._reference)
+            self.handles["reference"] = await launch.as_service(**settings)
 
     async def _start_own(self, name: str, service: ServiceConfig) -> None:
         self.handles[name] = (

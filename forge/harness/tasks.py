@@ -1,25 +1,25 @@
-"""From rows to tasks: which rows the model can take, and the run's place among them."""
+"""From rows to tasks: which rows the model can take, and how their samples are made and scored."""
 
-import itertools
+import contextlib
 import math
 import random
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-import numpy as np
-
-from forge.data.config import DatasetConfig
 from forge.data.datasets import Dataset
 from forge.data.prompts import Renderer
+from forge.data.rewards.pool import RewardPool
 from forge.errors import DataError
 from forge.harness.config import RunConfig
-from forge.harness.recipe import StepRecord
+from forge.harness.sources import SourceConfig
+from forge.models.resolve import resolve_model
+from forge.rollouts.agent import Agent
 from forge.rollouts.environment import MultiTurn
-from forge.rollouts.sampler import Rollout, SingleTurn
+from forge.rollouts.sampler import Rollout, Sampler, SingleTurn
 from forge.types import Episode, Row, Task
-from forge.util.hub import resolve_model
 from forge.util.logging import get_logger
+from forge.util.tasks import together
 from forge.util.text import printable
 
 logger = get_logger(__name__)
@@ -33,9 +33,10 @@ class TaskSet:
     def __init__(
         self,
         rows: Dataset,
-        source: DatasetConfig,
+        source: SourceConfig,
         config: RunConfig,
         layout: str,
+        rewards: RewardPool,
         services: Mapping[str, Any],
     ) -> None:
         from forge.models import loading  # imports torch, which a mistake in the data shouldn't wait for
@@ -45,7 +46,7 @@ class TaskSet:
         if layout != "prompt":
             name, trusted = config.trainer.initial_model, config.trainer.trust_remote_code
         folder = resolve_model(name, weights=False)
-        self.rows, self.layout = rows, layout
+        self.rows, self.source, self.layout = rows, source, layout
         self.context = loading.context_length(loading.load_model_config(folder, trusted), args.max_model_len)
         self.renderer = Renderer(
             loading.load_tokenizer(folder, trusted),
@@ -55,20 +56,23 @@ class TaskSet:
         )
         self.rollout: Rollout = SingleTurn(self.renderer)
         self._tools = None
-        if config.environment:
-            self.rollout = MultiTurn(config.environment, self.renderer, self.context, services)
+        if source.environment:
+            self.rollout = MultiTurn(source.environment, self.renderer, self.context, services)
             self._tools = self.rollout.probe_tools()
+        elif source.agent:
+            self.rollout = Agent(source.agent, self.renderer, self.context, services)
+        self.sampler = Sampler(self.rollout, rewards, config.steps)
         self._seed = config.seed
         self._new_tokens = config.policy.sampling_params.max_tokens if layout == "prompt" else 0
         self._warned: set[str] = set()
-        self._check(source.path)
+        self._check(str(source.path))
 
     def task(self, index: int, place: object, skipped: Counter[str]) -> Task | None:
         """A row at a `place` in the run, which fixes its seed. One that can't be used is counted instead."""
-        row = self.rows[index]
+        row, seed = self.rows[index], random.Random(f"{self._seed}/{place}").getrandbits(62)
         try:
             if self.length(row) is not None:
-                return Task(row, random.Random(f"{self._seed}/{place}").getrandbits(62))
+                return Task(row, seed, self.source.name)
             new = f" with {self._new_tokens} new tokens" if self._new_tokens else ""
             reason, problem = (
                 "too_long",
@@ -131,50 +135,14 @@ class TaskSet:
             logger.warning(printable(message))
 
 
-class Cursor:
-    """The run's place in its training rows.
-
-    Shuffled epochs, end to end, give every draw a position. A checkpoint keeps the positions that have been
-    trained on, so samples that were only generated are made again after a stop.
-    """
-
-    def __init__(self, tasks: TaskSet, seed: int, state: dict[str, Any] | None) -> None:
-        self._tasks, self._seed = tasks, seed
-        self._identity = {"rows": tasks.rows.fingerprint, "seed": seed}
-        if state and any(state[key] != value for key, value in self._identity.items()):
-            logger.warning("The dataset or the seed has changed, so the data starts from its beginning.")
-            state = None
-        self._done_below: int = state["done_below"] if state else 0
-        self._done: set[int] = set(state["done"] if state else ())  # steps overlap, so there can be gaps
-        done = frozenset(self._done)
-        self._fresh = (position for position in itertools.count(self._done_below) if position not in done)
-        self._epoch, self._order = -1, np.arange(0)
-
-    @property
-    def state(self) -> dict[str, Any]:
-        return self._identity | {"done_below": self._done_below, "done": sorted(self._done)}
-
-    def take(self, count: int, record: StepRecord, refill: bool = True) -> list[Task]:
-        """The next tasks. Without `refill`, a row that is skipped leaves them one short."""
-        tasks: list[Task] = []
-        drawn = 0
-        while (len(tasks) if refill else drawn) < count:
-            drawn += 1
-            record.positions.append(position := next(self._fresh))
-            if task := self._tasks.task(self._row_at(position), position, record.skipped):
-                tasks.append(task)
-        return tasks
-
-    def mark_trained(self, positions: list[int]) -> None:
-        self._done.update(positions)
-        while self._done_below in self._done:
-            self._done.remove(self._done_below)
-            self._done_below += 1
-
-    def _row_at(self, position: int) -> int:
-        epoch, place = divmod(position, len(self._tasks.rows))
-        if epoch != self._epoch:
-            # Unlike numpy's newer generators, this one promises the same stream in every release.
-            shuffler = np.random.RandomState([self._seed, epoch])
-            self._epoch, self._order = epoch, shuffler.permutation(len(self._tasks.rows))
-        return int(self._order[place])
+@contextlib.asynccontextmanager
+async def open_scoring(sets: list[TaskSet]) -> AsyncIterator[list[RewardPool]]:
+    """Start these sets' rewards and rollouts, and check that their rows have what the rewards need."""
+    pools = list(dict.fromkeys(tasks.sampler.rewards for tasks in sets))
+    parts: list[Any] = [*pools, *(tasks.rollout for tasks in sets)]
+    async with contextlib.AsyncExitStack() as stack:
+        await together(map(stack.enter_async_context, parts))
+        for tasks in sets:
+            has_target = tasks.rows.answer_field is not None or tasks.rows[0].target is not None
+            tasks.sampler.rewards.check(tasks.rows.columns, has_target)
+        yield pools

@@ -4,21 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from forge.harness.config import RunConfig
-from forge.harness.config_file import flattened
 from forge.harness.recipe import Recipe
-from forge.types import LauncherConfig
 from forge.util.imports import import_path
+from forge.util.schema import Settings
 
 _OF_GRPO = ("drop_equal_groups", "max_refills", "mask_truncated", "trainer.loss.advantage")
 _OF_READING = ("prompt_field", "answer_field", "config", "encoding", "prompt_template")
-_OF_SLURM = ("nodes", "job_name", "slurm_args", "queue_timeout")
 
 
 def unused_keys(config: RunConfig, recipe: Recipe) -> dict[str, str]:
     """Each such key, with the reason."""
-    changed = flattened(config.model_dump(exclude_defaults=True, exclude={"provisioner"}))
-    defaults = vars(LauncherConfig())
-    changed |= {f"provisioner.{k}": v for k, v in vars(config.provisioner).items() if v != defaults[k]}
+    changed = dict(_changed(config))
     # A run fills these in itself.
     if config.policy.engine_args.model == config.model:
         del changed["policy.engine_args.model"]
@@ -39,6 +35,19 @@ def unused_keys(config: RunConfig, recipe: Recipe) -> dict[str, str]:
     return unused
 
 
+def _changed(section: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted key whose value isn't its default."""
+    fields = type(section).model_fields
+    for name, value in section:
+        if isinstance(value, Settings):
+            yield from _changed(value, f"{prefix}{name}.")
+        elif isinstance(value, list) and value and isinstance(value[0], Settings):
+            for number, item in enumerate(value):
+                yield from _changed(item, f"{prefix}{name}.{number}.")
+        elif name not in fields or value != fields[name].get_default(call_default_factory=True):
+            yield f"{prefix}{name}", value
+
+
 def _idle_settings(config: RunConfig, recipe: Recipe) -> Iterator[tuple[Any, str]]:
     """Keys or sections that do nothing in this config, whatever their value."""
     yield from _idle_in_training(config, recipe)
@@ -50,18 +59,24 @@ def _idle_in_training(config: RunConfig, recipe: Recipe) -> Iterator[tuple[Any, 
     name, trainer = import_path(config.recipe), config.trainer
     if config.model not in (trainer.model, config.policy.engine_args.model):
         yield ["model"], "trainer.model and policy.engine_args.model both name another"
-    if config.epochs:
-        yield ["steps"], "epochs replaces it"
     yield [key for key in _OF_GRPO if key not in recipe.settings], f"the recipe {name} doesn't declare it"
     if not config.drop_equal_groups:
         yield ["max_refills"], "drop_equal_groups is off"
     if recipe.layout != "prompt" and not recipe.samples:
         yield ["group_size", "policy.sampling_params.temperature"], f"the recipe {name} doesn't sample"
-        if not (config.eval and config.has_rewards):
+        if not any(source.has_rewards for source in config.evaluations):
             never = ["rewards", "environment", "policy", "services.policy", "weight_sync"]
             yield never, f"the recipe {name} doesn't sample, and there is no evaluation with rewards"
     yield ["policy.sampling_params.n"], "a run takes group_size and eval.samples instead"
     yield ["policy.sampling_params.seed", "policy.engine_args.seed"], "a run derives every seed from `seed`"
+    sources = [*config.sources, *config.evaluations]
+    for key in ("rewards", "environment", "agent"):
+        if getattr(config, key) and all(
+            getattr(source, key) is not getattr(config, key) for source in sources
+        ):
+            yield [key], "every dataset has its own"
+    if not isinstance(config.dataset, list):
+        yield ["dataset.weight"], "there is one dataset"
     if config.environment and config.environment.factory:
         yield ["environment.max_result_length"], "it is for `tools`, not for a `factory`"
     if not trainer.checkpoint.enable:
@@ -69,28 +84,28 @@ def _idle_in_training(config: RunConfig, recipe: Recipe) -> Iterator[tuple[Any, 
 
 
 def _idle_in_evaluation(config: RunConfig, recipe: Recipe) -> Iterator[tuple[Any, str]]:
-    if not (settings := config.eval):
-        return
-    if settings.fraction:
-        yield [f"eval.{key}" for key in _OF_READING], "with eval.fraction, the rows are read as the dataset's"
-    if settings.samples == 1:
-        yield ["eval.pass_reward"], "eval.samples is 1"
-    if not config.has_rewards:
-        yield ["eval.temperature", "eval.pass_reward"], "there are no rewards to evaluate with"
-        if not recipe.samples:
-            yield ["eval.samples"], "there are no rewards to evaluate with"
-    elif not config.weight_sync:
-        yield (
-            ["eval.every", "eval.patience"],
-            "without weight_sync, only the first and last steps are evaluated",
-        )
+    entries = config.eval if isinstance(config.eval, list) else [config.eval] if config.eval else []
+    has_rewards = any(source.has_rewards for source in config.evaluations)
+    for number, settings in enumerate(entries):
+        idle = {}
+        if settings.fraction:
+            idle |= dict.fromkeys(_OF_READING, "with `fraction`, the rows are read as the dataset's")
+        if len(entries) == 1:
+            idle["weight"] = "there is one evaluation entry"
+        if settings.samples == 1:
+            idle["pass_reward"] = "`samples` is 1"
+        if not has_rewards:
+            keys = ["temperature", "pass_reward", *["samples"] * (not recipe.samples)]
+            idle |= dict.fromkeys(keys, "there are no rewards to evaluate with")
+        elif not config.weight_sync:
+            idle |= dict.fromkeys(["every", "patience"], "weight_sync is off, so only the ends are evaluated")
+        section = f"eval.{number}" if isinstance(config.eval, list) else "eval"
+        yield from (([f"{section}.{key}"], reason) for key, reason in idle.items())
 
 
 def _idle_in_placement(config: RunConfig) -> Iterator[tuple[Any, str]]:
     if not config.trainer.loss.beta:
         yield ["services.reference"], "trainer.loss.beta is 0, so no reference model starts"
-    if config.provisioner.launcher != "slurm":
-        yield [f"provisioner.{key}" for key in _OF_SLURM], "the launcher isn't slurm"
     queueing = ("routing", "max_in_flight", "wait_timeout")
     yield [f"actors.trainer.{key}" for key in queueing], "the trainer is one actor, not a service"
     for name, options in config.meshes.items():

@@ -8,6 +8,8 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from forge.util.text import printable
+
 if TYPE_CHECKING:
     import rich.progress
 
@@ -86,6 +88,14 @@ def describe_evaluation(metrics: Mapping[str, Any]) -> str:
     for key, reason in (("eval/too_long", "too long"), ("eval/refused", "refused by the chat template")):
         if metrics.get(key):
             notes.append(f"{metrics[key]} more rows are {reason}")
+    for key in metrics:
+        if (name := key.removesuffix("/count")) not in (key, "eval") and metrics[key] != metrics[
+            "eval/count"
+        ]:
+            own = next(
+                (f"{name}/{m[5:]}" for m in _EVALUATED if metrics.get(f"{name}/{m[5:]}") is not None), None
+            )
+            others.append(f"{printable(name[5:])} " + (f"{metrics[own]:.3f}" if own else "unknown"))
     return ", ".join([first + count, *others]) + (f" ({'; '.join(notes)})" if notes else "")
 
 

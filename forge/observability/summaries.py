@@ -38,8 +38,8 @@ def summarize(groups: Sequence[Group]) -> dict[str, float | None]:
     }
 
 
-def row_scores(groups: Sequence[Group], part: str | None = None) -> dict[int, float]:
-    """Each row's mean reward, or mean of one part of it, by the row's index.
+def row_scores(groups: Sequence[Group], part: str | None = None) -> dict[tuple[str | None, int], float]:
+    """Each row's mean reward, or mean of one part of it, by the row's dataset and index.
 
     A failure must never raise a score, so its sample counts as the lowest value seen, and at most as 0.
     A row to which the part doesn't apply is left out.
@@ -52,7 +52,8 @@ def row_scores(groups: Sequence[Group], part: str | None = None) -> dict[int, fl
     for group in groups:
         counted = [values[id(s)] for s in group.attempts if s.error or values[id(s)] is not None]
         if counted:
-            scores[group.task.row.index] = statistics.fmean(worst if v is None else v for v in counted)
+            key = group.task.dataset, group.task.row.index
+            scores[key] = statistics.fmean(worst if value is None else value for value in counted)
     return scores
 
 
@@ -74,6 +75,7 @@ def sample_lines(groups: Iterable[Group], step: int, split: str) -> list[dict[st
     """The lines of `samples.jsonl`."""
     return [
         {"step": step, "split": split, "row": group.task.row.index}
+        | ({"dataset": group.task.dataset} if group.task.dataset else {})
         | {"prompt": sample.prompt, "target": group.task.row.target}
         | {"response": sample.messages if sample.counts else sample.text}
         | {"reward": sample.reward, "parts": sample.parts, "error": sample.error}

@@ -5,10 +5,10 @@ import numpy as np
 from forge.errors import ConfigError
 from forge.harness.config import RunConfig, ServiceConfig
 from forge.models.loading import load_tokenizer
+from forge.models.resolve import pin_model, resolve_model
 from forge.recipes import Recipe, Run
 from forge.rl.advantages import advantage_function
 from forge.types import Episode, Task
-from forge.util.hub import resolve_model
 
 
 class Distill(Recipe):
@@ -23,10 +23,14 @@ class Distill(Recipe):
     def configure(self, config: RunConfig) -> None:
         trainer = config.trainer
         student, teacher = (
-            load_tokenizer(resolve_model(name, weights=False), trainer.trust_remote_code).get_vocab()
+            load_tokenizer(resolve_model(name, weights=False), trainer.trust_remote_code)
             for name in (trainer.initial_model, self.teacher)
         )
-        if student != teacher:
+        # A family's tokenizer class may add a special token of its own, beyond those that the student has.
+        added = set(teacher.all_special_tokens) - student.get_vocab().keys()
+        if student.get_vocab() != {
+            token: i for token, i in teacher.get_vocab().items() if token not in added
+        }:
             raise ConfigError(
                 f"The teacher {self.teacher} has another vocabulary than {trainer.initial_model}, "
                 "so it can't grade its tokens. Use a teacher of the same family, "
@@ -35,7 +39,7 @@ class Distill(Recipe):
         like_trainer = config.actors.trainer.model_dump(exclude={"mesh_name"})
         service = config.services.own.get("teacher") or ServiceConfig(**like_trainer)
         shared = trainer.model_dump(include={"dtype", "micro_batch_tokens", "trust_remote_code"})
-        args = shared | service.args | {"model": self.teacher}
+        args = shared | service.args | {"model": pin_model(self.teacher)}
         config.services.own["teacher"] = service.model_copy(
             update={"actor": service.actor or "reference", "args": args}
         )

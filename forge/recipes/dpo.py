@@ -13,7 +13,7 @@ class DPO(Recipe):
     async def batch(self, run: Run, tasks: list[Task]) -> list[Episode]:
         episodes = []
         for pair, task in enumerate(tasks):
-            chosen, rejected = run.tokenize(task.row)
+            chosen, rejected = run.tokenize(task)
             episodes += [
                 replace(chosen, advantage=1.0, pair=pair),
                 replace(rejected, advantage=-1.0, pair=pair),

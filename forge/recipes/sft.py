@@ -9,4 +9,4 @@ class SFT(Recipe):
     loss = "cross_entropy"
 
     async def batch(self, run: Run, tasks: list[Task]) -> list[Episode]:
-        return [episode for task in tasks for episode in run.tokenize(task.row)]
+        return [episode for task in tasks for episode in run.tokenize(task)]

@@ -41,8 +41,8 @@ def leave_one_out(rewards: list[float]) -> list[float]:
 _BUILT_IN = {fn.__name__: fn for fn in (centered, standardized, leave_one_out)}
 
 
-def advantage_function(config: LossConfig) -> Callable[[Group | list[float]], list[Advantage]]:
-    """Load the function that gives one advantage for each of a group's `samples`, or of bare rewards."""
+def advantage_function(config: LossConfig) -> Callable[[Group], list[Advantage]]:
+    """Load the function that gives one advantage for each of a group's `samples`."""
     spec = config.advantage or config.defaults.advantage
     name = import_path(spec)
     fn: Any = _BUILT_IN.get(name) or import_object(spec)
@@ -50,9 +50,8 @@ def advantage_function(config: LossConfig) -> Callable[[Group | list[float]], li
         raise ConfigError(f"The advantage {name} should be a function of a group's rewards.")
     takes_samples = "samples" in inspect.signature(fn).parameters
 
-    def advantages(group: Group | list[float]) -> list[Advantage]:
-        samples = group.samples if isinstance(group, Group) else [Sample("", reward=r) for r in group]
-        rewards = [sample.reward for sample in samples]
+    def advantages(group: Group) -> list[Advantage]:
+        samples, rewards = group.samples, group.rewards
         if not samples:
             return []
         try:

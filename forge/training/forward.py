@@ -17,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from forge.errors import ActorBrokenError, DataError
 from forge.models.loading import compute_dtype, supports_prefix_tree
+from forge.models.resolve import resolve_model
 from forge.models.tree import PrefixTree, TreeAttention, shared_length
 from forge.training.checks import check_episode
 from forge.training.config import ModelConfig
@@ -25,7 +26,6 @@ from forge.training.parallel import Sharding, layers_of
 from forge.training.precision import load_to_compute_in
 from forge.types import Episode
 from forge.util.cores import CoreShare
-from forge.util.hub import resolve_model
 
 _PAD_TO = 32  # matmul kernels are generated per shape, so few shapes are better
 _FILLER = Episode(prompt_ids=[0], token_ids=[0], logprobs=None, advantage=0.0)

@@ -234,7 +234,9 @@ def _apply(config: DictConfig, override: str, wanted: Any, names: set[str]) -> N
         root = _override_node(text, wanted)
         for node, annotation in _scalars(root, wanted, set()) if root.start_mark else ():
             _warn_of_changed_text(node, annotation, key, text)
-        OmegaConf.update(config, key, _construct(root, wanted, names))
+        value = _construct(root, wanted, names)
+        before = OmegaConf.select(config, key, throw_on_resolution_failure=False)
+        OmegaConf.update(config, key, value, merge=isinstance(value, dict) and OmegaConf.is_dict(before))
     except (yaml.YAMLError, RecursionError):
         raise ConfigError(
             f"The value in '{override}' is not valid YAML. Quote text: {key}=\"'...'\"."

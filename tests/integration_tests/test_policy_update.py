@@ -16,9 +16,9 @@ from forge.actors.generator import Generator
 from forge.actors.trainer import RLTrainer
 from forge.controller.provisioner import init_provisioner
 from forge.controller.service.service import uuid
+from forge.models.resolve import resolve_model
 from forge.types import LauncherConfig, ProvisionerConfig
 from forge.util.config import resolve_hf_hub_paths
-from forge.util.hub import resolve_model
 from tests.oracle import assert_sampled_from, reference_model
 from tests.twins import CONFIGS, cpu_twin
 

@@ -47,9 +47,13 @@ class Reader:
             asyncio.run(running)
 
     def yaml(self, source):
-        OmegaConf.save(
-            OmegaConf.merge(OmegaConf.load("config.yaml"), OmegaConf.create(source)), "example.yaml"
+        base, example = (
+            OmegaConf.load("config.yaml"),
+            OmegaConf.create(source.replace(REAL_MODEL, self.model)),
         )
+        if OmegaConf.is_list(example.get("dataset")):
+            del base["dataset"]
+        OmegaConf.save(OmegaConf.merge(base, example), "example.yaml")
         read_config("example.yaml")
         if "hosts" not in source and "with_gpus" not in source:
             output = f"output_dir=outputs/{hash(source)}"
@@ -57,7 +61,7 @@ class Reader:
 
     def sh(self, source):
         for line in source.splitlines():
-            words = shlex.split(line, comments=True)
+            words = shlex.split(line.replace(REAL_MODEL, self.model), comments=True)
             program, *arguments = itertools.dropwhile(lambda word: "=" in word, words)
             if program == "forge" and (program != words[0] or arguments[0] == "worker"):
                 parse_arguments(arguments)

@@ -11,6 +11,11 @@ from forge.util.schema import parse
 LOSSES = ["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"]
 
 
+def of_rewards(config):
+    function = advantage_function(config)
+    return lambda rewards: function(Group(None, [Sample("", reward=reward) for reward in rewards]))
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -20,12 +25,12 @@ LOSSES = ["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"]
     ],
 )
 def test_each_loss_has_its_own_advantage(name, expected):
-    assert advantage_function(LossConfig(name=name))([1, 0, 0, 0]) == pytest.approx(expected, abs=1e-5)
+    assert of_rewards(LossConfig(name=name))([1, 0, 0, 0]) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_groups_without_a_difference_give_exact_zeros(name):
-    advantage = advantage_function(LossConfig(name=name))
+    advantage = of_rewards(LossConfig(name=name))
     assert advantage([0.1] * 3) == [0.0] * 3  # their mean, in floats, is not 0.1
     assert advantage([7.0]) == [0.0]
     assert advantage([]) == []
@@ -33,7 +38,7 @@ def test_groups_without_a_difference_give_exact_zeros(name):
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_advantages_sum_to_zero_and_ignore_a_shift(name):
-    advantage, rng = advantage_function(LossConfig(name=name)), random.Random(0)
+    advantage, rng = of_rewards(LossConfig(name=name)), random.Random(0)
     for _ in range(50):
         rewards = [rng.gauss(0, 3) for _ in range(rng.randint(2, 9))]
         assert sum(advantage(rewards)) == pytest.approx(0, abs=1e-9)
@@ -43,9 +48,9 @@ def test_advantages_sum_to_zero_and_ignore_a_shift(name):
 def test_own_advantage_is_used_and_checked(tmp_path):
     file = tmp_path / "mine.py"
     file.write_text("def best(r): return [x == max(r) for x in r]\ndef short(r): return r[1:]\n")
-    assert advantage_function(LossConfig(advantage=f"{file}:best"))([1, 3, 2]) == [0, 1, 0]
+    assert of_rewards(LossConfig(advantage=f"{file}:best"))([1, 3, 2]) == [0, 1, 0]
     with pytest.raises(TrainingError, match="one finite number per reward"):
-        advantage_function(LossConfig(advantage=f"{file}:short"))([1, 2])
+        of_rewards(LossConfig(advantage=f"{file}:short"))([1, 2])
 
 
 @pytest.mark.parametrize(
