@@ -21,10 +21,10 @@ from forge.generation.protocol import Engine, Weights
 from forge.generation.pytorch.engine import PytorchEngine
 from forge.generation.vllm.engine import VllmEngine
 from forge.models.loading import load_skeleton, named_weights
+from forge.models.resolve import resolve_model
 from forge.observability.memory import log_memory
 from forge.runtime.worker import call_id
 from forge.types import Completion, Prompt
-from forge.util.hub import resolve_model
 from forge.util.logging import get_logger
 from forge.util.schema import parse
 from forge.util.tasks import to_the_end
@@ -48,7 +48,7 @@ class Generator(ModelActor):
         settings = {"engine_args": engine_args, "sampling_params": sampling_params}
         self._config = parse(GeneratorConfig, {"engine": engine, "update_mode": update_mode, **settings})
         args, device = self._config.engine_args, self._join_ranks()
-        self._folder = resolve_model(args.model)
+        self._folder = resolve_model(args.model, trust_remote_code=args.trust_remote_code)
         self._codec = Codec(self._folder, self._config, self._place.replica, self._place.incarnation)
         skeleton = load_skeleton(self._folder, args.trust_remote_code)
         self._expected = named_weights(skeleton)
@@ -100,7 +100,9 @@ class Generator(ModelActor):
             engine = config.choose_engine(options.world_size, options.with_gpus)
             if engine == "vllm" and (options.hosts or 1) > 1:
                 raise ConfigError("A vLLM replica lives on one host. Set hosts to 1, and raise num_replicas.")
-            await asyncio.to_thread(resolve_model, config.engine_args.model)
+            await asyncio.to_thread(
+                resolve_model, config.engine_args.model, True, config.engine_args.trust_remote_code
+            )
         async with weight_store(options, publishes=False) as environment:
             yield environment | cls._environment(options)
 

@@ -40,5 +40,5 @@ class ReferenceModel(ModelActor):
     async def _deployment(cls, options: Options, arguments: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
         if config := cls._preview(ModelConfig, arguments):
             config.check_ranks(options.world_size)
-            await asyncio.to_thread(resolve_model, config.model)
+            await asyncio.to_thread(resolve_model, config.model, True, config.trust_remote_code)
         yield cls._environment(options)

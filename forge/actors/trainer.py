@@ -128,7 +128,7 @@ class RLTrainer(ModelActor):
     async def _deployment(cls, options: Options, arguments: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
         if config := cls._preview(TrainerConfig, arguments):
             config.check_ranks(options.world_size)
-            await asyncio.to_thread(resolve_model, config.initial_model)
+            await asyncio.to_thread(resolve_model, config.initial_model, True, config.trust_remote_code)
         async with weight_store(options, publishes=True) as environment:
             yield environment | cls._environment(options)
 

@@ -229,7 +229,7 @@ class ForwardEngine:
 
     def __init__(self, config: ModelConfig, source: str, ranks: int, device: torch.device) -> None:
         """With several ranks, torch.distributed's default group must span them."""
-        self.folder, self.device = resolve_model(source), device
+        self.folder, self.device = resolve_model(source, trust_remote_code=config.trust_remote_code), device
         self.dtype = compute_dtype(config.dtype, device)
         self.model, self.fp32_weights = load_to_compute_in(self.dtype, self.folder, config.trust_remote_code)
         self.sharding = Sharding(ranks, config.parallelism, device)

@@ -15,7 +15,7 @@ from omegaconf._yaml import get_yaml_loader  # its public functions give no acce
 from omegaconf.errors import OmegaConfBaseException
 
 from forge.errors import ConfigError
-from forge.util.hub import HUB_PREFIX, resolve_model
+from forge.util.hub import HUB_PREFIX, download_model
 from forge.util.logging import get_logger
 from forge.util.schema import Settings, is_text, section_of, type_of_item
 from forge.util.text import decode, shorten
@@ -91,7 +91,7 @@ def resolve_hf_hub_paths(cfg: DictConfig) -> DictConfig:
         is_model = isinstance(value, str) and re.match(rf"{HUB_PREFIX}(?!datasets/)", value)
         if is_model and "${" in value:
             value = OmegaConf.select(OmegaConf.merge(cfg, {"hub_id": value}), "hub_id")
-        return resolve_model(value) if is_model else value
+        return download_model(value) if is_model else value
 
     return DictConfig(resolve(OmegaConf.to_container(cfg)))
 

@@ -1,7 +1,6 @@
 """Fetch a model from the Hugging Face Hub, or from its cache."""
 
 import contextlib
-import importlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,11 +21,6 @@ _NEEDED_IF_PUBLISHED = [
     "tokenizer_config.json",
     "chat_template.jinja",
 ]
-
-
-def resolve_model(name: str, weights: bool = True, trust_remote_code: bool = False) -> str:
-    """`forge.models.resolve.resolve_model`, under its earlier name."""
-    return importlib.import_module("forge.models.resolve").resolve_model(name, weights, trust_remote_code)
 
 
 def download_model(name: str, weights: bool = True) -> str:
