@@ -72,7 +72,7 @@ def load_model(folder: str, dtype: torch.dtype | str, trust_remote_code: bool = 
     text_config = config.get_text_config()
     caps_scores = getattr(text_config, "attn_logit_softcapping", None)  # which fused attention leaves out
     model, report = _load(
-        transformers.AutoModelForCausalLM,
+        _auto_class(config),
         folder,
         trust_remote_code,
         dtype=_lossless_dtype(folder, config) if dtype == "auto" else dtype,
@@ -86,6 +86,15 @@ def load_model(folder: str, dtype: torch.dtype | str, trust_remote_code: bool = 
             f"{folder} has no weights for {', '.join(missing[:3])}. Use a causal language model."
         )
     return model.eval()
+
+
+def _auto_class(config: Any) -> Any:
+    """The class that builds a model. Some multimodal families have no causal language model of their own."""
+    kind = type(config)
+    is_causal = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def _lossless_dtype(folder: str, config: Any) -> torch.dtype:
@@ -103,7 +112,7 @@ def load_skeleton(folder: str, trust_remote_code: bool = False, dtype: torch.dty
     config = load_model_config(folder, trust_remote_code)
     options = {"trust_remote_code": trust_remote_code} | ({"dtype": dtype} if dtype else {})
     with _loading(folder), torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config, **options)
+        return _auto_class(config).from_config(config, **options)
 
 
 def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
