@@ -22,9 +22,9 @@ def main() -> None:
     distill = parser.parse_args().distill
     forge("run", "sft.yaml")
     forge("run", "rl.yaml")
-    forge("eval", "rl.yaml", "outputs/orders/sft", BASE, "outputs/orders/rl")
+    forge("eval", "rl.yaml", "outputs/orders/sft", BASE, "outputs/orders/rl")  # each against the SFT run
     if distill:
-        forge("run", "sft.yaml", "steps=4", "output_dir=outputs/orders/warm")
+        forge("run", "sft.yaml", "steps=5", "output_dir=outputs/orders/warm")
         forge("run", "distill.yaml")
         forge("eval", "rl.yaml", "outputs/orders/warm", "outputs/orders/distilled")
 

@@ -11,7 +11,7 @@ from openpyxl import Workbook
 from apps.orders.checker import CITIES, COLOURS, ITEMS, NUMBERS, URGENT
 
 ROWS = 1000
-OVERLOOKED = 0.65
+OVERLOOKED = 0.75
 FORMS = [
     "Please send {count} {colour} {item}s to {city}.",
     "Our shop in {city} needs {count} {item}s, in {colour}.",

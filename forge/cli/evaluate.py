@@ -93,7 +93,7 @@ def _check_destination(path: Path) -> None:
 def _show_intervals(name: str | None, groups: list[Group], first: list[Group] | None) -> None:
     """Each part of the reward with its 95% interval, and its difference from the first model's by row."""
     parts = sorted({part for group in groups for sample in group.attempts for part in sample.parts})
-    for part in [None, *parts]:
+    for part in [None, *parts] if parts[1:] else [None]:
         scores = row_scores(groups, part)
         if not scores:
             continue
