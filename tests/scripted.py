@@ -86,7 +86,8 @@ def chat_template(call, around=("", ""), thought=""):
         + call
         + "{% endfor %}"
         + around[1]
-        + "{% endif %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+        + "{% endif %}<|im_end|>\n{% endfor %}"
+        + "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
 
 

@@ -19,7 +19,7 @@ def _format(
         "content": text | content,
     }
     # Of the prompt, only a <think> that it leaves open belongs to the reply.
-    return ReplyFormat({"start_anchor_pattern": r"\A.*?(?=(?:<think>\s*)?\Z)", "fields": fields}, marker)
+    return ReplyFormat({"start_anchor_pattern": r"\A(?>.*?(?=(?:<think>\s*)?\Z))", "fields": fields}, marker)
 
 
 def _json(**dialect: Any) -> dict[str, Any]:
@@ -33,8 +33,9 @@ def _pairs(pattern: str) -> dict[str, Any]:
 
 _WHOLE = {"transform": {"function": "{content}"}}
 _NAMED = {"transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
-_STRING = r""""(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'"""
-_BRACKETS = rf"""(?P<brackets>[\[{{](?:{_STRING}|(?&brackets)|[^\[\]{{}}"'])*+[\]}}])"""
+# A string or bracket that is never closed runs to the end, where going back would take very long.
+_STRING = r"""["](?:\\.|[^"\\])*+"?|'(?:\\.|[^'\\])*+'?"""
+_BRACKETS = rf"""(?P<brackets>[\[{{](?:{_STRING}|(?&brackets)|[^\]}}])*+[\]}}]?)"""
 _UNTAGGED_CALL = (
     r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*(?:"type": "function",\s*)?"name".*"(?:parameters|arguments)")'
 )
@@ -53,7 +54,7 @@ FORMATS = {
     # <tool_call><function=add><parameter=a>1</parameter></function></tool_call>
     "qwen-xml": _format(
         {"open_pattern": r"<tool_call>\s*(?:<function=)?(?P<name>[^>\s]*)", "close": "</tool_call>"}
-        | _pairs(r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>")
+        | _pairs(r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?(?:</parameter>|</function>\s*\Z|\Z)")
         | _NAMED
     ),
     # <tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>

@@ -63,6 +63,7 @@ class Agent(Rollout):
         self._slots = asyncio.Semaphore(limit)
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(self._server)
+            await self._server.start()
             stack.push_async_callback(self._pool.stop)
             try:
                 await self._pool.start()

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import logging
-import os
+import socket
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Self
@@ -51,6 +51,16 @@ class Server:
             del self._models[_digest(key)]
 
     async def __aenter__(self) -> Self:
+        """Take the port."""
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        try:
+            self._socket = socket.create_server((self._host, self._port), family=family, backlog=_BACKLOG)
+        except OSError as error:
+            reason = str(error.strerror).partition(" (")[0]
+            raise ConfigError(
+                f"Can't listen on {self._host}:{self._port}: {reason}. Choose another."
+            ) from None
+        self._port = self._socket.getsockname()[1]
         app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[self._guard])
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_post("/v1/completions", self._complete)
@@ -63,19 +73,15 @@ class Server:
             app, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_SECONDS, access_log=None, logger=quiet
         )
         await self._runner.setup()
-        try:
-            await web.TCPSite(self._runner, self._host, self._port, backlog=_BACKLOG).start()
-        except OSError as error:
-            await self._runner.cleanup()
-            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise ConfigError(
-                f"Can't listen on {self._host}:{self._port}: {reason}. Choose another."
-            ) from None
-        self._port = self._runner.addresses[0][1]
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self._runner.cleanup()
+        self._socket.close()
+
+    async def start(self) -> None:
+        """Start to answer. Callers that came earlier have been waiting."""
+        await web.SockSite(self._runner, self._socket, backlog=_BACKLOG).start()
 
     @web.middleware
     async def _guard(

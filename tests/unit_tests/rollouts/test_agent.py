@@ -18,7 +18,8 @@ import asyncio, json, os, subprocess, sys, time, urllib.request
 
 def ask(base_url, api_key, text):
     body = json.dumps({"messages": [{"role": "user", "content": text}]}).encode()
-    request = urllib.request.Request(base_url + "/chat/completions", body, {"Authorization": "Bearer " + api_key})
+    headers = {"Authorization": "Bearer " + api_key}
+    request = urllib.request.Request(base_url + "/chat/completions", body, headers)
     return json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"]
 
 def leave_a_process(file):

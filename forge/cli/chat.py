@@ -1,0 +1,54 @@
+"""Talk to a model in the terminal."""
+
+import argparse
+import asyncio
+import contextlib
+import sys
+from typing import TYPE_CHECKING
+
+from forge.cli.serve import add_model_arguments
+from forge.errors import DataError
+from forge.types import Message
+from forge.util.text import printable
+
+if TYPE_CHECKING:
+    from forge.serving.model import Model
+
+add_arguments = add_model_arguments
+
+
+def run(args: argparse.Namespace) -> None:
+    from forge.serving.launch import open_model  # imports torch
+
+    # The loop runs only between questions, so that waiting for one is plain `input`, with Ctrl-C as usual.
+    stack, messages = contextlib.AsyncExitStack(), list[Message]()
+    with asyncio.Runner() as runner:
+        model = runner.run(stack.enter_async_context(open_model(args.model, args.trust_remote_code)))
+        try:
+            print("/new starts a new conversation, and Ctrl-D quits.", file=sys.stderr)
+            with contextlib.suppress(EOFError):
+                while True:
+                    line = input("> " if sys.stdin.isatty() else "")
+                    if line.strip() == "/new":
+                        messages.clear()
+                    elif line.strip():
+                        runner.run(_take_turn(model, messages, line))
+        finally:
+            runner.run(stack.aclose())
+
+
+async def _take_turn(model: "Model", messages: list[Message], text: str) -> None:
+    """Show the model's reply, and add both turns to the conversation."""
+    from forge.serving.requests import ApiError, ChatRequest
+
+    question = {"role": "user", "content": text.encode(errors="replace").decode()}
+    try:
+        [choice] = await model.answer(ChatRequest(messages=[*messages, question]))
+    except (ApiError, DataError) as error:
+        return print(printable(f"{error} Type /new to start again."), file=sys.stderr)
+    messages += [question, choice.reply.message]
+    if choice.reply.reasoning:
+        print(printable(f"<think>\n{choice.reply.reasoning}\n</think>"))
+    print(printable(choice.reply.content), flush=True)
+    if choice.finish_reason == "length":
+        print(f"(Cut off after {len(choice.completion.token_ids)} tokens.)", file=sys.stderr)

@@ -1,0 +1,53 @@
+"""Offer a model at an OpenAI-style HTTP endpoint."""
+
+import argparse
+import asyncio
+import secrets
+
+from forge.cli.signals import run_until_signalled
+from forge.errors import ConfigError
+from forge.util.text import printable
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a run's folder, a checkpoint, a model or adapter folder, or a Hub id"
+    )
+    parser.add_argument("--trust-remote-code", action="store_true", help="run code that ships with the model")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument(
+        "--port", type=int, default=8000, metavar="N", help="by default 8000; 0 takes a free one"
+    )
+    parser.add_argument(
+        "--api-key", metavar="KEY", help="what callers must send; by default a new one, shown"
+    )
+    parser.add_argument("--host", default="127.0.0.1", help="by default only this machine can connect")
+
+
+def run(args: argparse.Namespace) -> None:
+    if not 0 <= args.port <= 65535:
+        raise ConfigError(f"--port is a number from 0 to 65535, not {args.port}.")
+    if not args.host:
+        raise ConfigError("--host is empty. Leave it out, or name an address of this machine.")
+    key = args.api_key
+    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+        raise ConfigError("--api-key should be ASCII text without spaces. Leave it out to be given one.")
+    run_until_signalled(_serve(args))
+
+
+async def _serve(args: argparse.Namespace) -> None:
+    from forge.serving.server import Server
+
+    key = args.api_key or f"forge-{secrets.token_urlsafe(24)}"
+    async with Server(args.host, args.port) as server:  # first, so that a port in use is reported at once
+        from forge.serving.launch import open_model  # imports torch
+
+        async with open_model(args.model, args.trust_remote_code) as model:
+            with server.serving(key, model):
+                await server.start()
+                shown_key = "" if args.api_key else f" with the key {key}"
+                print(printable(f"Serving {args.model} at {server.base_url}{shown_key}"), flush=True)
+                await asyncio.Event().wait()

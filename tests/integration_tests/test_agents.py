@@ -1,0 +1,156 @@
+"""Real clients, over HTTP, on real generators."""
+
+import asyncio
+import io
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import openai
+import pytest
+
+from forge.actors.generator import Generator
+from forge.actors.trainer import RLTrainer
+from forge.cli import main
+from forge.data.rewards.config import RewardConfig
+from forge.data.rewards.pool import RewardPool
+from forge.generation.config import SamplingParams
+from forge.observability.stopwatch import Stopwatch
+from forge.rollouts.agent import Agent
+from forge.rollouts.config import AgentConfig
+from forge.rollouts.policy import Policy
+from forge.types import Row, Sample, Task
+from tests.processes import marked, until
+from tests.scripted import Script, parser_for
+
+TASK = Task(Row(0, "2+2?", "4", {}, "rows.csv:2"), seed=0)
+
+WITH_THE_CLIENT = """
+import time, openai
+
+def fn(prompt, base_url, api_key, calls=({}, {"stream": True}, {}), seconds=0):
+    client = openai.OpenAI(base_url=base_url, api_key=api_key, max_retries=0)
+    messages = [{"role": "user", "content": prompt}]
+    for options in calls:
+        reply = client.chat.completions.create(model="gpt-5", messages=messages, **options)
+        if options.get("stream"):
+            text = "".join(chunk.choices[0].delta.content or "" for chunk in reply)
+        else:
+            text = reply.choices[0].message.content
+        messages += [{"role": "assistant", "content": text}, {"role": "user", "content": "Sure?"}]
+        time.sleep(seconds)
+"""
+WITH_THE_AGENTS_SDK = """
+import agents, openai
+
+agents.set_tracing_disabled(True)
+
+@agents.function_tool
+def add(a: int, b: int) -> int:
+    "Add two numbers."
+    return a + b
+
+async def fn(prompt, base_url, api_key, tool_choice=None):
+    model = agents.OpenAIChatCompletionsModel("policy", openai.AsyncOpenAI(base_url=base_url, api_key=api_key))
+    settings = agents.ModelSettings(tool_choice=tool_choice)
+    agent = agents.Agent("Adder", instructions="Add.", tools=[add], model=model, model_settings=settings)
+    return (await agents.Runner.run(agent, prompt)).final_output
+"""
+
+
+def agent_of(source, project, **args):
+    return Agent(AgentConfig(fn=project.use(source), args=args), parser_for().renderer, 2048, {})
+
+
+def policy_of(service, **params):
+    return Policy(service, SamplingParams(**params), tasks=1, lockstep=False, watch=Stopwatch())
+
+
+async def test_the_agents_sdk_runs_its_tool_in_one_episode(project):
+    def reply(prompt):
+        call = '<tool_call>{"name": "add", "arguments": {"a": 2, "b": 3}}</tool_call>'
+        return "It is 5." if "<tool_response>5" in prompt else call
+
+    async with agent_of(WITH_THE_AGENTS_SDK, project) as agent:
+        samples = await agent.sample(TASK, Script(parser_for().renderer.tokenizer, reply).policy(n=4))
+    for sample in samples:
+        assert (sample.error, sample.text) == (None, "It is 5.")
+        assert sample.counts == {"turns": 2, "episodes": 1, "tool_calls": 1}
+        assert sample.messages[0]["tool_calls"][0]["function"]["arguments"] == {"a": 2, "b": 3}
+
+
+async def test_every_recorded_token_has_the_trainers_logprob(project, tiny_model, in_process):
+    model = tiny_model(max_position_embeddings=2048)
+    service = await Generator.options().as_service(engine_args={"model": model, "dtype": "float32"})
+    trainer = await RLTrainer.options().as_actor(model=model, training={"dtype": "float32"})
+    calls = [{}, {"stream": True}, {"temperature": 0}, {}, {"temperature": 0.5}, {"top_p": 0.8, "n": 2}]
+    async with agent_of(WITH_THE_CLIENT, project, calls=calls) as agent:
+        samples = await agent.sample(TASK, policy_of(service, n=4, max_tokens=12))
+    assert [sample.counts for sample in samples] == [{"turns": 7, "episodes": 4, "greedy_calls": 1}] * 4
+    assert len({tuple(sample.token_ids) for sample in samples}) == 4
+    episodes = [episode for sample in samples for episode in sample.episodes(1.0)]
+    metrics = await trainer.train_step.call_one(episodes)
+    assert metrics["logprob_gap"] < 1e-4 and metrics["grad_norm"] > 0
+    assert metrics["tokens/trained"] == sum(len(sample.token_ids) for sample in samples)
+
+
+async def test_no_agent_sees_a_replica_die(project, tiny_model):
+    model = tiny_model(max_position_embeddings=2048)
+    service = await Generator.options(num_replicas=2).as_service(engine_args={"model": model})
+
+    async def kill_a_busy_replica():
+        while not (busy := [replica for replica in await service.status() if replica["load"]]):
+            await asyncio.sleep(0.01)
+        os.kill(busy[0]["pids"][0], signal.SIGKILL)
+
+    try:
+        async with agent_of(WITH_THE_CLIENT, project) as agent, asyncio.timeout(300):
+            policy = policy_of(service, n=8, max_tokens=200, ignore_eos=True)
+            samples, _ = await asyncio.gather(agent.sample(TASK, policy), kill_a_busy_replica())
+        assert sum(replica["restarts"] for replica in await service.status()) == 1
+    finally:
+        await service.shutdown()
+    assert [(s.error, s.counts, len(s.token_ids)) for s in samples] == [
+        (None, {"turns": 3, "episodes": 1}, 600)
+    ] * 8
+
+
+async def test_a_judge_asks_a_declared_service(tiny_model, in_process):
+    engine_args = {"model": tiny_model(max_position_embeddings=2048)}
+    args = {"rubric": "Be right.", "service": "judge", "sampling_params": {"max_tokens": 3, "ignore_eos": True}}
+    async with RewardPool([RewardConfig(fn="judge", args=args)]) as pool:
+        pool.services = {"judge": await Generator.options().as_service(engine_args=engine_args)}
+        await pool.score(TASK.row, [sample := Sample("2+2?", "4")])
+    assert pool.needs_services and "the judge ran out of tokens" in sample.error
+
+
+async def test_forge_serve_answers_its_key_and_leaves_nothing(tiny_model, project):
+    command = [sys.executable, "-m", "forge", "serve", tiny_model(), "--port", "0"]
+    environment = os.environ | {"TEST_MARK": project.mark, "DISTRIBUTED_BACKEND": "local"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
+        try:
+            url, key = re.search(r"(http://127.0.0.1:\S+) with the key (\S+)", server.stdout.readline()).groups()
+            client = openai.OpenAI(base_url=url, api_key=key, max_retries=0)
+            body = {"model": "any", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8}
+            first, again = (client.chat.completions.create(**body, seed=1, logprobs=True, top_logprobs=2) for _ in "12")
+            assert first.choices == again.choices and len(first.choices[0].logprobs.content[0].top_logprobs) == 2
+            with pytest.raises(openai.AuthenticationError):
+                client.with_options(api_key="other").chat.completions.create(**body)
+            with pytest.raises(openai.BadRequestError, match="not a token id"):
+                client.post("/completions", cast_to=object, body={"prompt": [-1]})
+            server.terminate()
+            assert server.wait(60) == 128 + signal.SIGTERM
+        finally:
+            server.kill()
+    await until(lambda: not marked("TEST_MARK", project.mark), 10)
+
+
+def test_forge_chat_keeps_a_conversation_until_it_is_full(tiny_model, monkeypatch, capsys):
+    monkeypatch.setenv("DISTRIBUTED_BACKEND", "local")
+    question = "a" * 300 + "\n"  # two don't fit the context
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{question}{question}/new\n{question}"))
+    assert main(["chat", tiny_model()]) == 0
+    out, err = capsys.readouterr()
+    assert out.count("\n") >= 2 and "\x1b" not in out and err.count("maximum context length is 512") == 1

@@ -1,0 +1,200 @@
+import asyncio
+import contextlib
+import json
+
+import aiohttp
+import openai
+import pytest
+
+from forge.errors import ConfigError, ServiceUnavailableError
+from forge.generation.config import SamplingParams
+from forge.serving.model import Model
+from forge.serving.server import MAX_REQUEST_BYTES, Server
+from tests.scripted import ADD, FORMATS, Script, chat_template, parser_for
+
+HI = [{"role": "user", "content": "Hi"}]
+CALL = '<tool_call>{"name": "add", "arguments": {"a": 2}}</tool_call>'
+PARSER = parser_for("{{ 'Quick!' if quick }}" + chat_template(*FORMATS["json"]))
+
+
+@contextlib.asynccontextmanager
+async def serving(*replies, generate=None):
+    """A real client of a server whose model gives these replies, and the script that has its calls."""
+    script = Script(PARSER.renderer.tokenizer, *replies)
+    async with Server() as server:
+        with server.serving("key", Model("tiny", PARSER, 600, SamplingParams(), generate or script)):
+            await server.start()
+            async with openai.AsyncOpenAI(base_url=server.base_url, api_key="key", max_retries=0) as client:
+                yield client, script
+
+
+async def chat(client, **body):
+    return await client.chat.completions.create(**{"model": "any", "messages": HI} | body)
+
+
+async def test_a_reply_has_its_reasoning_calls_and_usage_whole_or_streamed():
+    text = f"<think>Hm.</think>Wait.{CALL}{CALL}"
+    strict = ADD | {"function": ADD["function"] | {"strict": True}}  # as the client's stream helper insists
+    async with serving(text) as (client, _):
+        whole = await chat(client, tools=[ADD], n=2)
+        body = {"model": "any", "messages": HI, "tools": [strict], "n": 2}
+        async with client.chat.completions.stream(**body, stream_options={"include_usage": True}) as stream:
+            streamed = await stream.get_final_completion()
+    for reply in (whole, streamed):
+        assert [choice.index for choice in reply.choices] == [0, 1]
+        assert reply.usage.completion_tokens == 2 * (len(text) + 1)
+        for choice in reply.choices:
+            message = choice.message
+            assert (message.content, message.reasoning_content, choice.finish_reason) == (
+                "Wait.",
+                "Hm.",
+                "tool_calls",
+            )
+            assert [(c.function.name, c.function.arguments) for c in message.tool_calls] == [
+                ("add", '{"a": 2}')
+            ] * 2
+            assert message.tool_calls[0].id != message.tool_calls[1].id
+    assert whole.usage.prompt_tokens == len(PARSER.renderer.with_tools([ADD]).render(HI))
+
+
+@pytest.mark.parametrize(
+    ("text", "body", "content", "arguments", "reason"),
+    [
+        (CALL, {"tool_choice": "none"}, CALL, [], "stop"),
+        (CALL * 2, {"parallel_tool_calls": False}, None, ['{"a": 2}'], "tool_calls"),
+        ("<tool_call>{add</tool_call>", {}, "<tool_call>{add</tool_call>", [], "stop"),
+        (CALL, {"max_completion_tokens": 52}, CALL[:52], [], "length"),
+        ("a; b", {"stop": ";"}, "a", [], "stop"),
+        (' {"a": 2}}', {"tool_choice": "required"}, None, ['{"a": 2}'], "tool_calls"),
+        (" two", {"tool_choice": "required"}, None, [" two"], "tool_calls"),
+    ],
+)
+async def test_what_a_request_allows_shapes_its_reply(text, body, content, arguments, reason):
+    async with serving(text, "3") as (client, _):
+        [choice] = (await chat(client, tools=[ADD], **body)).choices
+        assert (await chat(client, messages=[*HI, choice.message, *HI])).choices[0].message.content == "3"
+    assert (choice.message.content, choice.finish_reason) == (content, reason)
+    assert [call.function.arguments for call in choice.message.tool_calls or ()] == arguments
+
+
+async def test_parameters_reach_the_generator_and_the_template():
+    params = {"temperature": 0.5, "top_p": 0.9, "seed": 7, "max_tokens": 9}
+    extra = {"top_k": 3, "chat_template_kwargs": {"quick": True}}
+    idle = {"user": "me", "presence_penalty": 0, "response_format": {"type": "text"}, "stop": None}
+    async with serving("Hi") as (client, script):
+        reply = await chat(client, logprobs=True, top_logprobs=1, extra_body=extra, **params, **idle)
+    [(prompt, sent)], first = script.calls, reply.choices[0].logprobs.content[0]
+    assert sent.items() >= (params | {"top_k": 3}).items() and prompt.startswith("Quick!")
+    assert (first.token, first.logprob, first.bytes) == ("H", -1, [72])
+    assert [(top.token, top.logprob) for top in first.top_logprobs] == [("<pad>", -0.5)]
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+async def test_text_is_completed_and_the_model_is_listed():
+    async with serving("bc") as (client, script):
+        [choice] = (await client.completions.create(model="any", prompt=["a"], logprobs=2)).choices
+        chunks = await client.completions.create(
+            model="any", prompt=script.tokenizer.encode("a"), stream=True
+        )
+        assert [chunk.choices[0].text async for chunk in chunks] == [choice.text] == ["bc"]
+        assert [model.id async for model in client.models.list()] == ["tiny"]
+    assert (choice.logprobs.tokens[:2], choice.logprobs.text_offset) == (["b", "c"], [1, 2, 3])
+    assert [prompt for prompt, _ in script.calls] == ["a", "a"]
+
+
+def asking(**body):
+    return json.dumps({"messages": HI} | body).encode()
+
+
+BAD_BODIES = [
+    (b"", "not valid JSON"),
+    (b"\xff{", "not valid JSON"),
+    (b"[" * 100_000, "not valid JSON"),
+    (asking(messages=[{"role": "user", "content": "\ud800"}]), "not valid JSON"),
+    (asking(temperature=float("nan")), "not valid JSON"),
+    (b"[]", "a JSON object"),
+    (b"{}", "messages: Field required"),
+    (asking(messages=[]), "messages"),
+    (asking(messages=["Hi"]), "messages.0"),
+    (asking(messages=[{"role": "robot", "content": "Hi"}]), "a role is one of"),
+    (asking(messages=[{"role": "user"}]), "text content"),
+    (asking(messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]), "text only"),
+    (asking(messages=[*HI, {"role": "assistant", "tool_calls": [{}]}]), "needs a name"),
+    (asking(messages=[{"role": "user", "content": "a" * 4_000_000}]), "maximum context length is 600"),
+    (asking(n=10**6), "n: "),
+    (asking(n=True), "n: "),
+    (asking(max_tokens=0), "max_tokens"),
+    (asking(stop=[""]), "stop"),
+    (asking(top_logprobs=2), "needs `logprobs: true`"),
+    (asking(tools=[{"type": "web_search"}]), "a function with a name"),
+    (asking(tools=[{"function": {"name": "f", "parameters": {"properties": 3}}}]), "a JSON schema"),
+    (asking(tool_choice="required"), "tool_choice"),
+    (asking(tools=[ADD], tool_choice={"function": {"name": "other"}}), "tool_choice"),
+    (asking(frequency_penalty=0.5), "'frequency_penalty' is not supported"),
+    (asking(response_format={"type": "json_object"}), "'response_format' is not supported"),
+    (asking(logit_bias={"5": 1}), "'logit_bias' is not supported"),
+    (asking(reasoning_effort="high"), "no setting 'reasoning_effort'"),
+    (asking(chat_template_kwargs={"chat_template": "{{ 1 }}"}), "no setting 'chat_template'"),
+]
+
+
+async def test_bad_requests_get_their_status_and_harm_nothing():
+    async with serving("Hello") as (client, script), aiohttp.ClientSession() as http:
+
+        async def refusal(body, key="Bearer key", path="chat/completions", method="POST"):
+            headers = {"Authorization": key} if key else {}
+            async with http.request(method, f"{client.base_url}{path}", data=body, headers=headers) as reply:
+                error = (await reply.json())["error"]
+            assert error.keys() == {"message", "type", "param", "code"}
+            return reply.status, error["message"]
+
+        async def endless():
+            for _ in range(2 * MAX_REQUEST_BYTES >> 16):
+                yield b" " * 2**16
+
+        for body, message in BAD_BODIES:
+            status, said = await refusal(body and aiohttp.BytesPayload(body))
+            assert status == 400 and message in said, body[:200]
+        for key in (None, "Bearer", "Bearer kéy", "Basic key"):
+            assert (await refusal(asking(), key))[0] == 401
+        assert (await refusal(None, None, "models", "GET"))[0] == 401
+        assert (await refusal(endless()))[0] == 413
+        assert (await refusal(asking(), path="responses"))[0] == 404
+        assert (await refusal(None, method="GET"))[0] == 405
+        assert (await refusal(b'{"prompt": ["a", "b"]}', path="completions"))[0] == 400
+        assert not script.calls and (await chat(client)).choices[0].message.content == "Hello"
+
+
+async def test_a_client_can_tell_what_to_retry():
+    def fail(prompt):
+        raise ServiceUnavailableError("policy has no replica left")
+
+    async with serving(fail, "Hello") as (client, _):
+        assert (await chat(client.with_options(max_retries=1))).choices[0].message.content == "Hello"
+        with pytest.raises(openai.BadRequestError) as refused:
+            await chat(client, messages=HI * 100)
+    assert (refused.value.code, refused.value.param) == ("context_length_exceeded", "messages")
+
+
+async def test_generation_is_cancelled_when_the_caller_leaves():
+    started, cancelled = asyncio.Event(), asyncio.Event()
+
+    async def generate(prompt_ids, params):
+        started.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cancelled.set()
+
+    async with serving(generate=generate) as (client, _), asyncio.timeout(60):
+        call = asyncio.create_task(chat(client))
+        await started.wait()
+        call.cancel()
+        await cancelled.wait()
+
+
+async def test_it_listens_on_loopback_and_names_a_port_in_use():
+    async with serving() as (client, _):
+        assert client.base_url.host == "127.0.0.1"
+        with pytest.raises(ConfigError, match="Address already in use"):
+            await Server(port=client.base_url.port).__aenter__()
