@@ -119,7 +119,11 @@ async def test_no_agent_sees_a_replica_die(project, tiny_model):
 
 async def test_a_judge_asks_a_declared_service(tiny_model, in_process):
     engine_args = {"model": tiny_model(max_position_embeddings=2048)}
-    args = {"rubric": "Be right.", "service": "judge", "sampling_params": {"max_tokens": 3, "ignore_eos": True}}
+    args = {
+        "rubric": "Be right.",
+        "service": "judge",
+        "sampling_params": {"max_tokens": 3, "ignore_eos": True},
+    }
     async with RewardPool([RewardConfig(fn="judge", args=args)]) as pool:
         pool.services = {"judge": await Generator.options().as_service(engine_args=engine_args)}
         await pool.score(TASK.row, [sample := Sample("2+2?", "4")])
@@ -131,11 +135,17 @@ async def test_forge_serve_answers_its_key_and_leaves_nothing(tiny_model, projec
     environment = os.environ | {"TEST_MARK": project.mark, "DISTRIBUTED_BACKEND": "local"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:
-            url, key = re.search(r"(http://127.0.0.1:\S+) with the key (\S+)", server.stdout.readline()).groups()
+            url, key = re.search(
+                r"(http://127.0.0.1:\S+) with the key (\S+)", server.stdout.readline()
+            ).groups()
             client = openai.OpenAI(base_url=url, api_key=key, max_retries=0)
             body = {"model": "any", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8}
-            first, again = (client.chat.completions.create(**body, seed=1, logprobs=True, top_logprobs=2) for _ in "12")
-            assert first.choices == again.choices and len(first.choices[0].logprobs.content[0].top_logprobs) == 2
+            first, again = (
+                client.chat.completions.create(**body, seed=1, logprobs=True, top_logprobs=2) for _ in "12"
+            )
+            assert (
+                first.choices == again.choices and len(first.choices[0].logprobs.content[0].top_logprobs) == 2
+            )
             with pytest.raises(openai.AuthenticationError):
                 client.with_options(api_key="other").chat.completions.create(**body)
             with pytest.raises(openai.BadRequestError, match="not a token id"):
