@@ -65,9 +65,7 @@ async def measure(model: str, max_tokens: int, rounds: int) -> None:
     await service.shutdown()
     tools = CALLS * TOOL_SECONDS
     print(f"{CALLS} batches of {AGENTS} completions of {max_tokens} tokens, sampled alone: {alone:.1f} s")
-    print(
-        f"{AGENTS} agents, with {tools:g} s of tools each: {agents:.1f} s ({driver:.1f} s of the driver's CPU)"
-    )
+    print(f"{AGENTS} agents, with {tools:g} s of tools each: {agents:.1f} s ({driver:.1f} s of driver CPU)")
     print(f"That is {agents / (alone + tools):.2f}x of sampling plus the tools.")
 
 

@@ -121,14 +121,18 @@ class Sample:
 
     def episodes(self, advantage: float | list[float]) -> list["Episode"]:
         """The sample as episodes to train on. `advantage` is a number, or one for each of `token_ids`."""
+        episodes = [replace(episode) for episode in self.sequences]
+        if episodes[1:] and (tokens := len(self.token_ids)):
+            for episode in episodes:
+                episode.share = sum(episode.loss_mask or [True] * len(episode.token_ids)) / tokens
         if not isinstance(advantage, list):
-            return [replace(episode, advantage=advantage) for episode in self.sequences]
+            return [replace(episode, advantage=advantage) for episode in episodes]
         if len(advantage) != len(self.token_ids):
             raise ValueError(f"The sample has {len(self.token_ids)} tokens, but {len(advantage)} advantages.")
-        values, episodes = iter(advantage), []
-        for episode in self.sequences:
+        values = iter(advantage)
+        for episode in episodes:
             mask = episode.loss_mask or [True] * len(episode.token_ids)
-            episodes.append(replace(episode, advantage=[next(values) if chosen else 0.0 for chosen in mask]))
+            episode.advantage = [next(values) if chosen else 0.0 for chosen in mask]
         return episodes
 
 
@@ -183,6 +187,8 @@ class Episode:
     """For each token, the sampler's likeliest ones; empty where masked. Score centering needs them."""
     pair: int | None = None
     """The `dpo` loss compares the two episodes with the same number. The preferred has a higher advantage."""
+    share: float = 1
+    """Its part of its sample's trained tokens. In the loss, a sample's episodes count as one sequence."""
 
 
 @dataclass

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from forge.cli import check, doctor, evaluate, export, init, report, run, worker
+from forge.cli import chat, check, doctor, evaluate, export, init, report, run, serve, worker
 from forge.cli.signals import Interrupted
 from forge.errors import ForgeError
 from forge.util.text import printable
@@ -17,6 +17,8 @@ COMMANDS = {
     "run": run,
     "eval": evaluate,
     "export": export,
+    "serve": serve,
+    "chat": chat,
     "report": report,
     "doctor": doctor,
     "worker": worker,

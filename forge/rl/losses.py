@@ -68,8 +68,12 @@ class TokenBatch:
     """[P, 2]: the rows of each pair of episodes, the preferred one first."""
     top: TopTokens | None = None
     """With `score_centering`, the sampler's likeliest tokens."""
+    shares: Tensor = None  # type: ignore[assignment]
+    """[B]: how much of a sequence each row counts as. It is below 1 where a sample has several episodes."""
 
     def __post_init__(self) -> None:
+        if self.shares is None:
+            self.shares = self.logprobs.new_ones(len(self.logprobs))
         if self.token_advantages is None:
             self.token_advantages = self.advantages[:, None].expand_as(self.logprobs)
         if self.full_logprobs is None:
@@ -80,7 +84,8 @@ class TokenBatch:
 class StepTotals:
     """The whole step, over all ranks. Dividing by these makes the losses of micro-batches add up."""
 
-    sequences: int
+    sequences: float
+    """A sample's episodes add up to one."""
     tokens: int
     max_tokens: int
     """The most tokens that one sample was allowed."""
@@ -91,7 +96,7 @@ class StepTotals:
         totals = cls(sequences=0, tokens=0, max_tokens=1)
         for episode in episodes:
             if tokens := len(episode.token_ids) if episode.loss_mask is None else sum(episode.loss_mask):
-                totals.sequences += 1
+                totals.sequences += episode.share
                 totals.tokens += int(tokens)
                 totals.max_tokens = max(totals.max_tokens, episode.max_tokens or len(episode.token_ids))
         return totals
@@ -160,19 +165,19 @@ def _lengths(mask: Tensor) -> Tensor:
 # Averages: each takes [B, T] losses that are 0 where masked, and returns this micro-batch's share.
 
 
-def mean_of_sequence_means(losses: Tensor, mask: Tensor, totals: StepTotals) -> Tensor:
-    return (losses / _lengths(mask)).sum() / max(totals.sequences, 1)
+def mean_of_sequence_means(losses: Tensor, batch: TokenBatch, totals: StepTotals) -> Tensor:
+    return (losses * batch.shares[:, None] / _lengths(batch.mask)).sum() / max(totals.sequences, 1)
 
 
-def mean_of_sequence_sums(losses: Tensor, mask: Tensor, totals: StepTotals) -> Tensor:
+def mean_of_sequence_sums(losses: Tensor, batch: TokenBatch, totals: StepTotals) -> Tensor:
     return losses.sum() / max(totals.sequences, 1)
 
 
-def mean_over_tokens(losses: Tensor, mask: Tensor, totals: StepTotals) -> Tensor:
+def mean_over_tokens(losses: Tensor, batch: TokenBatch, totals: StepTotals) -> Tensor:
     return losses.sum() / max(totals.tokens, 1)
 
 
-def mean_over_budget(losses: Tensor, mask: Tensor, totals: StepTotals) -> Tensor:
+def mean_over_budget(losses: Tensor, batch: TokenBatch, totals: StepTotals) -> Tensor:
     return losses.sum() / max(totals.sequences * totals.max_tokens, 1)
 
 
@@ -263,15 +268,15 @@ class Objective:
             loss, metrics = dpo(batch, totals, config.beta)
         else:
             losses, metrics = self._token_losses(batch)
-            loss = average(losses * batch.mask, batch.mask, totals)
+            loss = average(losses * batch.mask, batch, totals)
         if batch.ref_logprobs is not None and self.name != "dpo":
             kl = kl_estimate(batch.full_logprobs, batch.ref_logprobs)
             metrics.setdefault("kl", Mean.of(kl[batch.mask]))
             if config.beta:
-                loss = loss + config.beta * average(kl, batch.mask, totals)
+                loss = loss + config.beta * average(kl, batch, totals)
         if config.entropy_bonus:
             assert batch.entropy is not None
-            loss = loss - config.entropy_bonus * average(batch.entropy, batch.mask, totals)
+            loss = loss - config.entropy_bonus * average(batch.entropy, batch, totals)
         return loss, metrics
 
     def _token_losses(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Mean]]:

@@ -62,6 +62,8 @@ def check_episode(episode: Episode, model_config: Any) -> None:
     budget = episode.max_tokens
     if budget is not None and not (isinstance(budget, numbers.Integral) and budget > 0):
         raise _malformed("max_tokens", "a whole number above 0, or None", budget)
+    if not _is_number(episode.share) or not 0 <= episode.share <= 1:
+        raise _malformed("share", "a number from 0 to 1", episode.share)
     if episode.ratio_to_sampler not in (True, False):
         raise _malformed("ratio_to_sampler", "True or False", episode.ratio_to_sampler)
     if not isinstance(episode.pair, numbers.Integral | None):

@@ -262,6 +262,7 @@ def _loss(
         advantages=advantages.new_tensor([_advantage(episode) for episode in episodes]),
         mask=mask,
         token_advantages=advantages,
+        shares=advantages.new_tensor([episode.share for episode in episodes]),
         entropy=logprobs.entropy,
         full_logprobs=logprobs.full,
         pairs=batch.targets.new_tensor(_pairs(episodes)).view(-1, 2),

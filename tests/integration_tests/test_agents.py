@@ -10,6 +10,7 @@ import sys
 
 import openai
 import pytest
+import yaml
 
 from forge.actors.generator import Generator
 from forge.actors.trainer import RLTrainer
@@ -21,7 +22,7 @@ from forge.observability.stopwatch import Stopwatch
 from forge.rollouts.agent import Agent
 from forge.rollouts.config import AgentConfig
 from forge.rollouts.policy import Policy
-from forge.types import Row, Sample, Task
+from forge.types import Episode, Row, Sample, Task
 from tests.processes import marked, until
 from tests.scripted import Script, parser_for
 
@@ -53,7 +54,8 @@ def add(a: int, b: int) -> int:
     return a + b
 
 async def fn(prompt, base_url, api_key, tool_choice=None):
-    model = agents.OpenAIChatCompletionsModel("policy", openai.AsyncOpenAI(base_url=base_url, api_key=api_key))
+    client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key)
+    model = agents.OpenAIChatCompletionsModel("policy", client)
     settings = agents.ModelSettings(tool_choice=tool_choice)
     agent = agents.Agent("Adder", instructions="Add.", tools=[add], model=model, model_settings=settings)
     return (await agents.Runner.run(agent, prompt)).final_output
@@ -84,7 +86,7 @@ async def test_the_agents_sdk_runs_its_tool_in_one_episode(project):
 async def test_every_recorded_token_has_the_trainers_logprob(project, tiny_model, in_process):
     model = tiny_model(max_position_embeddings=2048)
     service = await Generator.options().as_service(engine_args={"model": model, "dtype": "float32"})
-    trainer = await RLTrainer.options().as_actor(model=model, training={"dtype": "float32"})
+    trainer = await RLTrainer.options().as_actor(model=model, dtype="float32")
     calls = [{}, {"stream": True}, {"temperature": 0}, {}, {"temperature": 0.5}, {"top_p": 0.8, "n": 2}]
     async with agent_of(WITH_THE_CLIENT, project, calls=calls) as agent:
         samples = await agent.sample(TASK, policy_of(service, n=4, max_tokens=12))
@@ -96,6 +98,40 @@ async def test_every_recorded_token_has_the_trainers_logprob(project, tiny_model
     assert metrics["tokens/trained"] == sum(len(sample.token_ids) for sample in samples)
 
 
+async def test_a_samples_episodes_count_as_one_sequence(tiny_model, in_process):
+    trainer = await RLTrainer.options().as_actor(model=tiny_model(), dtype="float32")
+    whole = Episode([1], [5, 6, 7, 8, 9], None, 0.0, [True, False, True, True, True], max_tokens=8)
+    parts = [
+        Episode([1], [5], None, 0.0, max_tokens=8),
+        Episode([1, 5, 6], [7, 8, 9], None, 0.0, max_tokens=8),
+    ]
+    other = Episode([2], [4, 3], None, -0.5)
+    for loss in ("grpo", "dr_grpo", "rloo", "dapo"):
+        results = []
+        for sequences in ([whole], parts):
+            episodes = [*Sample("", sequences=sequences).episodes(1.0), other]
+            metrics = await trainer.forward_backward.call_one(episodes, loss=loss)
+            results.append([metrics["loss"], (await trainer.optim_step.call_one(lr=0.0))["grad_norm"]])
+        assert results[1] == pytest.approx(results[0], rel=1e-4), loss
+
+
+async def test_both_clients_train_in_a_run(project, tiny_model, in_process):
+    agents = {
+        "client": {"fn": project.use(WITH_THE_CLIENT), "args": {"calls": [{}, {"stream": True}]}},
+        "sdk": {"fn": project.use(WITH_THE_AGENTS_SDK), "args": {"tool_choice": "required"}},
+    }
+    datasets = [{"path": "train.jsonl", "name": name, "agent": agent} for name, agent in agents.items()]
+    config = yaml.safe_load(project.config.read_text()) | {"dataset": datasets, "eval": None}
+    config |= {"model": tiny_model(max_position_embeddings=2048), "prompts_per_step": 2}
+    project.config.write_text(yaml.safe_dump(config))
+    steps = await project.run()
+    project.assert_learnt()
+    assert not any(line["reward/failed"] for line in steps) and steps[0]["logprob_gap"] < 0.02
+    roles = {tuple(turn["role"] for turn in sample["response"]) for sample in project.samples("train")}
+    assert roles == {("assistant", "user", "assistant"), ("assistant", "tool", "assistant")}
+
+
+@pytest.mark.slow
 async def test_no_agent_sees_a_replica_die(project, tiny_model):
     model = tiny_model(max_position_embeddings=2048)
     service = await Generator.options(num_replicas=2).as_service(engine_args={"model": model})
@@ -130,6 +166,7 @@ async def test_a_judge_asks_a_declared_service(tiny_model, in_process):
     assert pool.needs_services and "the judge ran out of tokens" in sample.error
 
 
+@pytest.mark.slow
 async def test_forge_serve_answers_its_key_and_leaves_nothing(tiny_model, project):
     command = [sys.executable, "-m", "forge", "serve", tiny_model(), "--port", "0"]
     environment = os.environ | {"TEST_MARK": project.mark, "DISTRIBUTED_BACKEND": "local"}

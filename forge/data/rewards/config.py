@@ -13,12 +13,13 @@ BUILT_IN = {
     "regex": "forge.data.rewards.builtin:RegexReward",
     "thinking": "forge.data.rewards.builtin:ThinkingReward",
     "length": "forge.data.rewards.builtin:LengthPenalty",
+    "judge": "forge.data.rewards.judge:judge",
 }
 
 
 class RewardConfig(Settings):
     fn: Importable
-    """`math`, `exact`, `regex`, `thinking`, `length`, `package.module:name` or `file.py:name`."""
+    """`math`, `exact`, `regex`, `thinking`, `length`, `judge`, `package.module:name` or `file.py:name`."""
     weight: float = 1.0
     """A sample's reward is the weighted sum of all of them."""
     name: str | None = Field(None, min_length=1)
@@ -33,6 +34,11 @@ class RewardConfig(Settings):
     @property
     def label(self) -> str:
         return self.name or import_path(self.fn).rpartition(":")[2].strip("<>")
+
+    @property
+    def ranks_group(self) -> bool:
+        """Whether its scores only compare the samples of one group, and so measure no model."""
+        return self.fn == "judge" and bool(self.args.get("rank"))
 
     @model_validator(mode="before")
     @classmethod
