@@ -46,7 +46,7 @@ def digests(model: torch.nn.Module) -> list[str]:
 class Source(RLTrainer):
     @endpoint
     def use_carrier(self, carrier: str, folder: str) -> None:
-        self._publisher = Publisher(carrier, dcp_path=folder)
+        self._publisher = Publisher(carrier, dcp_path=folder, store=self._weight_store)
 
     @endpoint
     def change_everything(self) -> None:

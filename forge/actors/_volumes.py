@@ -8,8 +8,7 @@ import secrets
 from contextlib import AsyncExitStack, suppress
 
 from forge.controller import ForgeActor
-from forge.controller.options import Options
-from forge.controller.service.service import running
+from forge.controller.service.replica import Replica
 from forge.errors import ForgeError
 from forge.runtime.cluster import current_runtime, driver_address
 from forge.runtime.loop import in_background
@@ -29,6 +28,8 @@ _RETRY_SECONDS = 2
 
 
 class Volume(ForgeActor):
+    """The process that holds one host's volume."""
+
     def __init__(self, store: StoreAddress, name: str, driver: str) -> None:
         self._store = store
         self._name = name
@@ -42,17 +43,19 @@ class Volume(ForgeActor):
 
 
 class VolumeKeeper:
+    """Starts volumes where they are needed, and replaces those that die."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._volumes: dict[str, asyncio.Task[None]] = {}  # by host
 
-    async def follow(self, options: Options) -> None:
-        """Until cancelled, see that each host of the actor that has these very options has a volume."""
+    async def follow(self, replicas: list[Replica]) -> None:
+        """Until cancelled, see that each host of a service's replicas has a volume."""
         while True:
-            meshes = [r.mesh for service in running if service.options is options for r in service.replicas]
-            for host in {host for mesh in meshes if mesh.alive for host in mesh.hosts}:
+            meshes = {host: each.mesh for each in replicas if each.mesh.alive for host in each.mesh.hosts}
+            for host, mesh in meshes.items():
                 if host not in self._volumes or self._volumes[host].done():
-                    self._volumes[host] = in_background(self._run(host, options.hang_timeout))
+                    self._volumes[host] = in_background(self._run(host, mesh.hang_timeout))
             await asyncio.sleep(_POLL_SECONDS)
 
     async def close(self) -> None:

@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 
 from forge.actors._model_actor import ModelActor
-from forge.actors._store import pin, weight_store
+from forge.actors._store import WeightStore
 from forge.controller import endpoint
 from forge.controller.options import Options
+from forge.controller.resources import Given
 from forge.errors import ConfigError
 from forge.generation.adapter import MergedAdapter
 from forge.generation.codec import Codec
@@ -38,6 +39,8 @@ logger = get_logger(__name__)
 class Generator(ModelActor):
     """Samples completions, on the initial weights or on a version that a trainer has pushed."""
 
+    _weight_store = Given(WeightStore)
+
     def __init__(
         self,
         engine: str = "auto",
@@ -57,7 +60,7 @@ class Generator(ModelActor):
             if self._config.choose_engine(self.world_size, device.type == "cuda") == "vllm"
             else PytorchEngine(self._folder, args, self._codec.tokenizer.decode, device)
         )
-        self._fetcher = Fetcher()
+        self._fetcher = Fetcher(self._weight_store)
         self._weights_lock = asyncio.Lock()  # first come, first served: so the last update called wins
 
     @endpoint(concurrent=True, idempotent=True)
@@ -71,7 +74,7 @@ class Generator(ModelActor):
         """Run `generate` on pairs of its arguments. They enter the engine together, so results repeat."""
         return await self._generate(requests)
 
-    @endpoint(concurrent=True, sets_state=True, holds=pin)
+    @endpoint(concurrent=True, sets_state=True, holds=WeightStore.pin)
     async def update_weights(self, version: int) -> None:
         """Fetch a version while generation goes on, then swap it in. If it can't be had, nothing changes."""
         await self._with_weights_lock(lambda: self._update(version))
@@ -103,8 +106,7 @@ class Generator(ModelActor):
             await asyncio.to_thread(
                 resolve_model, config.engine_args.model, True, config.engine_args.trust_remote_code
             )
-        async with weight_store(options, publishes=False) as environment:
-            yield environment | cls._environment(options)
+        yield cls._environment(options)
 
     @classmethod
     def tensor_parallel_size(cls, arguments: dict[str, Any]) -> int:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from forge.actors._model_actor import ModelActor
-from forge.actors._store import weight_store
+from forge.actors._store import WeightStore
 from forge.controller import endpoint
 from forge.controller.options import Options
+from forge.controller.resources import Given
 from forge.models.resolve import resolve_model
 from forge.rl.losses import StepTotals
 from forge.training.checkpointer import Checkpointer
@@ -46,12 +47,16 @@ def _pair(episode: Episode) -> int | None:
 class RLTrainer(ModelActor):
     """Trains a model. It takes the keys of a run's `trainer` section, of which only `model` is required."""
 
+    _weight_store = Given(WeightStore, publishes=True)
+
     def __init__(self, model: str, **settings: Any) -> None:
         self._config = config = parse(TrainerConfig, {"model": model, **settings})
         config.check_ranks(self.world_size)
         self.engine = TrainingEngine(config, self.world_size, self._join_ranks())
         self._checkpointer = Checkpointer(self.engine)
-        self._publisher = Publisher(config.carrier, config.keep_versions, config.dcp_path)
+        self._publisher = Publisher(
+            config.carrier, config.keep_versions, config.dcp_path, store=self._weight_store
+        )
         start = config.checkpoint
         if start.initial_load_path and not start.initial_load_in_hf:
             self._checkpointer.load(Path(start.initial_load_path), weights_only=True)
@@ -129,8 +134,7 @@ class RLTrainer(ModelActor):
         if config := cls._preview(TrainerConfig, arguments):
             config.check_ranks(options.world_size)
             await asyncio.to_thread(resolve_model, config.initial_model, True, config.trust_remote_code)
-        async with weight_store(options, publishes=True) as environment:
-            yield environment | cls._environment(options)
+        yield cls._environment(options)
 
     def _after_step(self) -> None:
         self._release_gpu_cache()

@@ -43,6 +43,8 @@ class Blueprint:
     """How many run on each host."""
     tp_size: int
     env: dict[str, str]
+    given: dict[str, Any] = field(default_factory=dict)
+    """Attributes that the actor has before its constructor runs."""
 
 
 @dataclass(eq=False)
@@ -72,7 +74,7 @@ class Mesh:
         self.alive = True
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Resolves when the mesh is given up, to a sentence that says why."""
-        self._hang_timeout = hang_timeout
+        self.hang_timeout = hang_timeout
         self._on_failure = on_failure
         self._groups: list[Procs] = []
         self._ranks: list[tuple[Procs, int, itertools.count[int]]] = []
@@ -110,7 +112,8 @@ class Mesh:
         await self.ask("prepare", {p.rank: (p.environment() | env, os.getcwd(), path, peer) for p in places})
         self._send("watch", dict.fromkeys(range(size), ()))  # its reply, if one ever comes, fails the mesh
         actor_class = blueprint.actor_class if in_process else dumps(blueprint.actor_class)
-        await self.ask("construct", {p.rank: (actor_class, blueprint.arguments, p) for p in places})
+        given = {place.rank: dumps({"_place": place, **blueprint.given}) for place in places}
+        await self.ask("construct", {rank: (actor_class, blueprint.arguments, given[rank]) for rank in given})
 
     async def call(
         self,
@@ -183,10 +186,10 @@ class Mesh:
             group = await host.spawn(procs, env)
             self._groups.append(group)
             self._ranks += [(group, index, itertools.count()) for index in range(procs)]
-        self._lifelines = Lifelines(len(self._ranks), self._hang_timeout, self._on_death, self._on_silence)
+        self._lifelines = Lifelines(len(self._ranks), self.hang_timeout, self._on_death, self._on_silence)
         address = await self._lifelines.listen(driver_address() if job_has_several_hosts() else None)
         tokens = enumerate(self._lifelines.tokens)
-        self.pids = await self.ask("attach", {r: (address, token, self._hang_timeout) for r, token in tokens})
+        self.pids = await self.ask("attach", {r: (address, token, self.hang_timeout) for r, token in tokens})
 
     async def _call(
         self,
@@ -280,7 +283,7 @@ class Mesh:
                 call.expected = len(call.replies)  # the caller gets the exception that began it all
             self.fail(reason)
 
-        call.after(self._hang_timeout, overdue)
+        call.after(self.hang_timeout, overdue)
 
     def _on_death(self, rank: int) -> None:
         async def learn_why() -> None:
@@ -296,7 +299,7 @@ class Mesh:
             in_background(learn_why())
 
     def _on_silence(self, rank: int) -> None:
-        self.fail(f"hung: {self._describe(rank)} was frozen or out of reach for {self._hang_timeout:g} s")
+        self.fail(f"hung: {self._describe(rank)} was frozen or out of reach for {self.hang_timeout:g} s")
 
     def _mark_lost(self) -> None:
         if self.alive:

@@ -17,7 +17,6 @@ from forge.runtime import network
 from forge.runtime.base import visible_gpus
 from forge.runtime.guard import start_guard
 from forge.runtime.loop import Stream
-from forge.runtime.ranks import Place
 from forge.runtime.signals import ignore_stop_signals, survive_closed_output
 from forge.runtime.watchdog import Watchdog
 from forge.runtime.wire import Reply, failure
@@ -86,13 +85,14 @@ class Worker:
             os.chdir(folder)
         sys.path[:] = dict.fromkeys([*path, *sys.path])
 
-    async def construct(self, actor_class: type | bytes, arguments: bytes, place: Place) -> None:
+    async def construct(self, actor_class: type | bytes, arguments: bytes, given: bytes) -> None:
         @without_gc()
         def build() -> Any:
             cls: Any = pickle.loads(actor_class) if isinstance(actor_class, bytes) else actor_class
             args, kwargs = pickle.loads(arguments)
             actor = cls.__new__(cls)
-            actor._place = place  # before __init__, which may want its rank
+            for name, value in pickle.loads(given).items():  # before __init__, which may want its rank
+                setattr(actor, name, value)
             actor.__init__(*args, **kwargs)
             return actor
 

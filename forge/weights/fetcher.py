@@ -23,8 +23,8 @@ class UnreadableVersionError(WeightsError):
 class Fetcher:
     """Reads weight versions for one generator rank."""
 
-    def __init__(self, store: StoreAddress | None = None) -> None:
-        self._catalog = Catalog(store or StoreAddress.from_environ())
+    def __init__(self, store: StoreAddress) -> None:
+        self._catalog = Catalog(store)
         self._carriers = carriers(self._catalog)
         self._staging = Staging()
 

@@ -38,9 +38,10 @@ class Publisher:
         keep: int = 2,
         dcp_path: str | os.PathLike[str] | None = None,
         bucket_mb: float = 32,
-        store: StoreAddress | None = None,
+        *,
+        store: StoreAddress,
     ) -> None:
-        self._catalog = Catalog(store or StoreAddress.from_environ())
+        self._catalog = Catalog(store)
         self._carriers = carriers(self._catalog, os.fspath(dcp_path or tempfile.gettempdir()))
         if carrier not in (choices := ["auto", *self._carriers]):
             raise ConfigError(f"There is no weight carrier '{carrier}'. {suggest(str(carrier), choices)}")

@@ -16,6 +16,7 @@ from forge.controller import dispatch
 from forge.controller.endpoints import Endpoint, endpoints_of
 from forge.controller.options import Options
 from forge.controller.placement import check_placement
+from forge.controller.resources import Resources
 from forge.controller.service.replica import RETRIES, Answer, Call, Replica, ReplicaSpec
 from forge.controller.service.router import Router, Session
 from forge.controller.service.state import State
@@ -68,6 +69,7 @@ class Service:
             world_size=options.world_size,
             tp_size=tp_size,
         )
+        self._resources = Resources(actor_class)
         self._supervised = supervised
         self._router = Router(self.name, options, self.replicas)
         self._state = State(self.replicas, self._wait_for_health)
@@ -84,7 +86,7 @@ class Service:
         endpoint, info = self._endpoints[name], self.info
         if rank is not None:
             return Call(endpoint, {rank: dumps((args, kwargs))})
-        hold = endpoint.holds(*args, **kwargs) if endpoint.holds else None
+        hold = self._resources.bind(endpoint.holds)(*args, **kwargs) if endpoint.holds else None
         return Call(endpoint, dispatch.scatter(endpoint, args, kwargs, info.world_size, info.tp_size), hold)
 
     def prepare_pickled(self, name: str, arguments: bytes, rank: int | None) -> Call:
@@ -113,10 +115,13 @@ class Service:
     ) -> None:
         options, tp_size = self.options, self.info.tp_size
         check_placement({self.name: options})
+        self._resources.share_with(service._resources for service in running)
         running.add(self)
         try:
             async with self._scaling:
                 env = await self._deployment.enter_async_context(deployment)
+                loans = self._resources.loans(self.replicas)
+                given = {name: await self._deployment.enter_async_context(loans[name]) for name in loans}
             if tp_size < 1 or options.world_size % tp_size:
                 raise ConfigError(
                     f"{self.name} has {options.world_size} rank(s), "
@@ -126,7 +131,7 @@ class Service:
                 self.name,
                 options,
                 self._supervised,
-                Blueprint(self._actor_class, arguments, options.procs, tp_size, env),
+                Blueprint(self._actor_class, arguments, options.procs, tp_size, env, given),
                 self._state.replayed_on,
                 self._router.on_state_change,
             )

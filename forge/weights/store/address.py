@@ -1,20 +1,16 @@
 """How a run's processes find its store, and what the process that hosts the run keeps open for them."""
 
-import json
 import os
 import secrets
 import shutil
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Protocol
 
-from forge.errors import WeightsError
 from forge.weights.region import SHM, SharedFile
 from forge.weights.store import torchstore
 from forge.weights.store.builtin import StoreClient, StoreServer
-
-_VARIABLE = "FORGE_WEIGHT_STORE"
 
 
 class Store(Protocol):
@@ -53,18 +49,6 @@ class StoreAddress:
 
     def connect(self) -> Store:
         return torchstore.TorchStore(self.url) if self.is_torchstore else StoreClient(self.url)
-
-    def environ(self) -> dict[str, str]:
-        """With this in its environment, a process needs no `store` argument."""
-        return {_VARIABLE: json.dumps(asdict(self))}
-
-    @classmethod
-    def from_environ(cls) -> "StoreAddress":
-        if _VARIABLE not in os.environ:
-            raise WeightsError("There is no weight store. Start the actor with as_service() or as_actor().")
-        fields = json.loads(os.environ[_VARIABLE])
-        files = {name: fields[name] and SharedFile(**fields[name]) for name in ("arena", "ledger")}
-        return cls(**fields | files)
 
     def delete_at_the_end(self, folder: str) -> None:
         with self.ledger.open() as fd:

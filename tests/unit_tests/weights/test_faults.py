@@ -240,15 +240,12 @@ async def test_one_host_uses_private_shared_memory(store, publisher):
 
 
 @only("shm")
-def test_bad_settings_are_refused(make_publisher, monkeypatch):
+def test_bad_settings_are_refused(make_publisher):
     with pytest.raises(ConfigError, match="Did you mean 'dcp'"):
         make_publisher(carrier="dpc")
     for setting in ("keep", "bucket_mb"):
         with pytest.raises(ConfigError, match="not 0"):
             make_publisher(**{setting: 0})
-    monkeypatch.delenv("FORGE_WEIGHT_STORE", raising=False)
-    with pytest.raises(WeightsError, match="as_service"):
-        Fetcher()
 
 
 FULL_SHM = """

@@ -10,7 +10,6 @@ import torch
 from forge.errors import WeightsError
 from forge.util.device import get_device_name, get_torch_device, is_support_ipc
 from forge.weights.store import builtin
-from forge.weights.store.address import StoreAddress
 from tests.unit_tests.weights.support import assert_fetches, weights
 
 
@@ -45,12 +44,6 @@ async def test_the_built_in_store_is_private_and_a_put_cut_short_leaves_no_key()
         assert await client.keys("a") == []
     with pytest.raises(WeightsError, match="doesn't answer"):
         await client.keys("a")
-
-
-def test_an_address_travels_in_the_environment(store, monkeypatch):
-    for name, value in store.environ().items():
-        monkeypatch.setenv(name, value)
-    assert StoreAddress.from_environ() == store
 
 
 def run(code):
@@ -90,17 +83,16 @@ def test_the_callers_torchstore_starts_and_is_used(imports):
     run(
         f"""
 {imports}
-import asyncio, os
-from forge.actors._store import pin, weight_store
-from forge.controller.options import Options
+import asyncio
+from forge.actors._store import WeightStore
 from forge.weights.publisher import Publisher
 
 async def main():
     await torchstore.initialize(strategy=torchstore.ControllerStorageVolumes())
-    async with weight_store(Options(), publishes=True) as environment:
-        os.environ.update(environment)
-        await Publisher().publish(7, {{}})
-        async with pin(7):
+    store = WeightStore()
+    async with store.lend([]) as address:
+        await Publisher(store=address).publish(7, {{}})
+        async with store.pin(7):
             assert sorted(key.split(".")[1] for key in await torchstore.keys()) == ["manifest", "pin"]
     assert await torchstore.keys() == []
     await torchstore.shutdown()

@@ -4,42 +4,39 @@ import asyncio
 import os
 import signal
 import sys
-from contextlib import asynccontextmanager
 
 import psutil
 import pytest
 
-from forge.actors._store import weight_store
+from forge.actors._store import WeightStore
 from forge.controller import ForgeActor, endpoint
 from forge.controller.provisioner import init_provisioner, shutdown
+from forge.controller.resources import Given
 from forge.types import LauncherConfig, ProvisionerConfig
 from forge.weights.catalog import Catalog
 from forge.weights.fetcher import Fetcher
 from forge.weights.publisher import Publisher
-from forge.weights.store.address import StoreAddress
 from tests.unit_tests.weights.support import PATIENCE, assert_fetches, weights
 
 
 class Reader(ForgeActor):
-    @classmethod
-    @asynccontextmanager
-    async def _deployment(cls, options, arguments):
-        async with weight_store(options, publishes=cls.__name__ == "Writer") as environment:
-            yield environment
+    store = Given(WeightStore)
 
     @endpoint
     async def read(self, version):
-        await assert_fetches(Fetcher(), version, weights(version))
+        await assert_fetches(Fetcher(self.store), version, weights(version))
 
     @endpoint
     async def kinds(self):
-        return {key.kind for key in await Catalog(StoreAddress.from_environ()).keys()}
+        return {key.kind for key in await Catalog(self.store).keys()}
 
 
 class Writer(Reader):
+    store = Given(WeightStore, publishes=True)
+
     @endpoint
     async def write(self, version):
-        await Publisher().publish(version, weights(version))
+        await Publisher(store=self.store).publish(version, weights(version))
 
 
 def ranks():
