@@ -7,6 +7,8 @@ takes the cluster and its files down when its standard input closes, however the
 import contextlib
 import os
 import secrets
+import shutil
+import signal
 import site
 import subprocess
 import sys
@@ -62,7 +64,8 @@ def _run_cluster() -> None:
     block_stop_signals()
     parent = os.environ.get("RAY_TMPDIR", "/tmp")  # under a long TMPDIR, Ray's socket paths wouldn't fit
     os.makedirs(parent, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="forge-", dir=parent, ignore_cleanup_errors=True) as folder:
+    folder = tempfile.mkdtemp(prefix="forge-", dir=parent)
+    try:
         os.environ.update(offline_env(Path(folder)))
         answer, sys.stdout = sys.stdout, sys.stderr
         import ray
@@ -71,14 +74,21 @@ def _run_cluster() -> None:
         cluster = ray.init(
             "local", num_gpus=gpus, include_dashboard=False, log_to_driver=False, logging_level="warning"
         )
-        try:
-            print(cluster.address_info["gcs_address"], file=answer, flush=True)
-            sys.stdin.read()
-        finally:
-            for process in psutil.Process().children(recursive=True):  # Ray would wait on its SIGTERMs
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            ray.shutdown()
+        print(cluster.address_info["gcs_address"], file=answer, flush=True)
+        sys.stdin.read()
+    finally:
+        # Ray's own shutdown would wait on SIGTERMs that are blocked. The files go before the processes do,
+        # because Ray ends this process as soon as it has lost them.
+        _signal_descendants(signal.SIGSTOP)
+        shutil.rmtree(folder, ignore_errors=True)
+        _signal_descendants(signal.SIGKILL)
+    os._exit(0)
+
+
+def _signal_descendants(number: signal.Signals) -> None:
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import pytest
 from forge.controller import endpoint
 from forge.errors import ReplicaDiedError
 from forge.runtime.mesh import CallTimeoutError
+from forge.runtime.network import free_port
 from forge.runtime.signals import STOP_SIGNALS
 from tests.processes import marked, until
 from tests.unit_tests.controller.toys import Toy, block_while, column, reaches
@@ -22,15 +23,20 @@ from tests.unit_tests.controller.toys import Toy, block_while, column, reaches
 RAY = pytest.param("ray", marks=pytest.mark.slow)
 
 JOB = """
-import asyncio, pathlib, sys, time
+import asyncio, os, pathlib, sys
 from forge.cli.signals import Interrupted, run_until_signalled
+from forge.controller.provisioner import init_provisioner
+from forge.types import LauncherConfig, ProvisionerConfig
 from tests.unit_tests.controller.toys import Toy
 
 async def main(folder):
-    actor = await Toy.options(call_timeout=20).as_actor()
+    if worker := os.environ.get("TEST_WORKER"):
+        await init_provisioner(ProvisionerConfig(LauncherConfig("hosts", [worker])))
+    actor = await Toy.options(hosts=1, call_timeout=20).as_actor()
     try:
         for step in range(10**9):
-            await actor.run.call(lambda _: time.sleep(0.05))
+            assert await actor.run.call_one(lambda _: asyncio.run(actor.echo.call_one(step))) == step
+            await asyncio.sleep(0.05)
             (folder / f"step-{step}").touch()
     finally:
         await asyncio.sleep(float(sys.argv[2]))
@@ -46,7 +52,7 @@ except Interrupted as stop:
 
 
 class Job:
-    """A driver that calls its actor until it is asked to stop, and then has the actor save."""
+    """A driver that has its actor use a handle until it is asked to stop, and then has the actor save."""
 
     def __init__(self, folder):
         self.folder, self.mark, self.driver = folder, uuid.uuid4().hex, None
@@ -87,6 +93,17 @@ async def test_ranks_outlive_every_stop_signal_to_the_whole_job(job, backend):
     await job.start(backend, save_seconds=4 if backend == "ray" else 0.3)  # Ray would abort after 3 s
     job.signal_all(*STOP_SIGNALS)
     assert await job.saves() in STOP_SIGNALS
+
+
+@pytest.mark.slow
+async def test_a_worker_that_is_signalled_with_the_driver_lets_it_save(job, monkeypatch):
+    monkeypatch.setenv("TEST_WORKER", address := f"127.0.0.1:{free_port('127.0.0.1')}")
+    command = [sys.executable, "-m", "forge", "worker", "--address", address]
+    worker = subprocess.Popen(command, env=os.environ | {"TEST_MARK": job.mark})
+    await job.start("monarch", save_seconds=2)
+    job.signal_all(signal.SIGTERM)
+    assert await job.saves() == signal.SIGTERM
+    assert worker.wait() == 128 + signal.SIGTERM
 
 
 async def test_a_closed_terminal_does_not_stop_the_save(job):
