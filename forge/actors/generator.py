@@ -13,7 +13,7 @@ from forge.actors._model_actor import ModelActor
 from forge.actors._store import WeightStore
 from forge.controller import endpoint
 from forge.controller.options import Options
-from forge.controller.resources import Given
+from forge.controller.service.resources import Given
 from forge.errors import ConfigError
 from forge.generation.adapter import MergedAdapter
 from forge.generation.codec import Codec

@@ -11,7 +11,7 @@ from forge.actors._model_actor import ModelActor
 from forge.actors._store import WeightStore
 from forge.controller import endpoint
 from forge.controller.options import Options
-from forge.controller.resources import Given
+from forge.controller.service.resources import Given
 from forge.models.resolve import resolve_model
 from forge.rl.losses import StepTotals
 from forge.training.checkpointer import Checkpointer

@@ -54,7 +54,7 @@ class _PendingCall:
     expected: int
     finished: asyncio.Future[None]
     replies: dict[int, Reply] = field(default_factory=dict)
-    on_reply: Callable[[int, Reply], None] | None = None
+    on_reply: Callable[[int, Reply], object] | None = None
     waiter: asyncio.Future[None] | None = None
     overdue: bool = False
 
@@ -121,7 +121,7 @@ class Mesh:
         arguments: dict[int, bytes],
         serial: bool,
         timeout: float | None,
-        on_reply: Callable[[int, Reply], None] | None,
+        on_reply: Callable[[int, Reply], object] | None,
     ) -> dict[int, Reply]:
         """Call a method on the ranks that `arguments` names."""
         values = {rank: (name, pickled) for rank, pickled in arguments.items()}
@@ -198,7 +198,7 @@ class Mesh:
         arguments: Mapping[int, tuple[Any, ...]],
         serial: bool,
         timeout: float | None,
-        on_reply: Callable[[int, Reply], None] | None = None,
+        on_reply: Callable[[int, Reply], object] | None = None,
     ) -> dict[int, Reply]:
         def cancel() -> None:
             # A cancellation would stop each rank at another point, so ranks that work in step finish instead.

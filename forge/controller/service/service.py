@@ -16,8 +16,8 @@ from forge.controller import dispatch
 from forge.controller.endpoints import Endpoint, endpoints_of
 from forge.controller.options import Options
 from forge.controller.placement import check_placement
-from forge.controller.resources import Resources
 from forge.controller.service.replica import RETRIES, Answer, Call, Replica, ReplicaSpec
+from forge.controller.service.resources import Resources
 from forge.controller.service.router import Router, Session
 from forge.controller.service.state import State
 from forge.errors import ConfigError, ReplicaDiedError, ServiceUnavailableError

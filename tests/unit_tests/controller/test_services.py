@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from forge.controller import ForgeActor, endpoint
-from forge.controller.resources import Given
+from forge.controller.service.resources import Given
 from forge.controller.service.service import running
 from forge.errors import ConfigError, ServiceUnavailableError
 from tests.processes import until

@@ -11,7 +11,7 @@ import pytest
 from forge.actors._store import WeightStore
 from forge.controller import ForgeActor, endpoint
 from forge.controller.provisioner import init_provisioner, shutdown
-from forge.controller.resources import Given
+from forge.controller.service.resources import Given
 from forge.types import LauncherConfig, ProvisionerConfig
 from forge.weights.catalog import Catalog
 from forge.weights.fetcher import Fetcher
