@@ -1,4 +1,4 @@
-"""The Slurm launcher. Run as a module, this is also what each allocated node runs.
+"""The Slurm launcher, and what each allocated node runs.
 
 Monarch's `SlurmJob` submits and cancels. The nodes then report to the driver over lifelines, so the
 allocation ends with the driver even if that is killed, and nothing depends on the format of `squeue --json`,
@@ -24,11 +24,15 @@ from forge.runtime import network
 from forge.runtime.guard import start_guard
 from forge.runtime.lifeline import Lifelines
 from forge.runtime.remote import HostsRuntime, RemoteHost, serve
-from forge.runtime.signals import block_stop_signals
 from forge.types import LauncherConfig
 from forge.util.tasks import timeout
 
 _HANG_SECONDS = 60  # for a node or the driver to be out of reach
+# Importing Monarch starts threads, so the signals are blocked first.
+_NODE_PROGRAM = (
+    "from forge.runtime.signals import block_stop_signals; block_stop_signals(); "
+    f"import json, sys; from {__name__} import run_node; run_node(*json.loads(sys.argv[1]))"
+)
 
 
 class SlurmRuntime(HostsRuntime):
@@ -57,7 +61,7 @@ class SlurmRuntime(HostsRuntime):
         with monarch.config.configured():  # puts back the transport, which SlurmJob replaces
             self._job = SlurmJob(
                 meshes={"workers": config.nodes},
-                python_exe=shlex.join([sys.executable, "-m", __name__, node]),
+                python_exe=shlex.join([sys.executable, "-c", _NODE_PROGRAM, node]),
                 job_name=self._name,
                 slurm_args=["--no-kill", *config.slurm_args],
                 exclusive=False,
@@ -94,13 +98,9 @@ class SlurmRuntime(HostsRuntime):
         return listing.returncode != 0 or self._name in listing.stdout  # a busy controller proves nothing
 
 
-def _run_node(lifeline: tuple[str, int], tokens: list[str], port: int) -> None:
-    block_stop_signals()
+def run_node(lifeline: tuple[str, int], tokens: list[str], port: int) -> None:
+    """Be a worker on an allocated node, for as long as the driver lives."""
     start_guard(lifeline, tokens[int(os.environ["SLURM_NODEID"])], _HANG_SECONDS)
     for name in ("MY_HOST_IP", "MY_HOST_IPV6"):  # sbatch passes on the driver's
         os.environ.pop(name, None)
     serve(network.tcp_url(network.own_address(lifeline[0]), port))
-
-
-if __name__ == "__main__":
-    _run_node(*json.loads(sys.argv[1]))
