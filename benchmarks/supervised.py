@@ -3,7 +3,7 @@
     python benchmarks/supervised.py [--only losses|speed] [--recipe sft|dpo]
 
 The losses are compared step for step in fp32, with TRL unpacked, and the command fails if they part. The
-speed is that of the second pass over the rows, in the dtype that Forge chooses, with TRL's packing on for SFT.
+speed is that of the second pass over the rows, in the dtype that Forge picks, with TRL's packing on for SFT.
 """
 
 import argparse
