@@ -77,6 +77,7 @@ def _idle_in_training(config: RunConfig, recipe: Recipe) -> Iterator[tuple[Any, 
             yield [key], "every dataset has its own"
     if not isinstance(config.dataset, list):
         yield ["dataset.weight"], "there is one dataset"
+    yield ["policy.sampling_params.logprobs"], "a run asks for as many as trainer.loss.score_centering needs"
     if config.environment and config.environment.factory:
         yield ["environment.max_result_length"], "it is for `tools`, not for a `factory`"
     if not trainer.checkpoint.enable:
