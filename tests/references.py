@@ -5,8 +5,8 @@ import json
 import typing
 
 from forge.controller.options import Options
-from forge.data.config import DatasetConfig
-from forge.harness.config import RunConfig
+from forge.harness.config import RunConfig, ServiceConfig
+from forge.harness.sources import EvalConfig, SourceConfig
 from forge.types import LauncherConfig
 from forge.util.schema import section_of
 from tests.surface import ADVERBS, ROOT, commands, default_of, fields, members, public_modules, signature
@@ -20,6 +20,11 @@ A run reads one YAML file, and then `key=value` overrides such as `trainer.optim
 stands for another key's value. A file that the YAML names is looked for beside it first, and then in the
 working directory. An unknown key is an error. A run turns `trainer.checkpoint.enable` on, puts checkpoints in
 `<output_dir>/checkpoints`, and gives `model` to both the policy and the trainer, unless you say otherwise.
+A key that the other settings leave without effect is named in a warning.
+
+Where a key takes text, its value is that text as typed: `007`, `no`, and in an override also `a: b` and
+`#`. Quotes, `null` and `${key}` keep their meaning. In a sentence or a formula, a `${...}` that names no key
+is text; elsewhere write `\\${`.
 """
 VARIABLES = """\
 ## Environment variables
@@ -56,10 +61,13 @@ def config_sections(schema, path, description=None):
     rows, below = [], []
     for name, field in schema.model_fields.items():
         section = section_of(field.annotation)
-        if section and section is not Options:
+        is_described_elsewhere = section is Options or (section and schema is SourceConfig)
+        if schema is EvalConfig and name != "path" and name in SourceConfig.model_fields:
+            continue
+        if section and not is_described_elsewhere:
             below += config_sections(section, [*path, name], field.description)
-        inherited = schema is not DatasetConfig and name != "path" and name in DatasetConfig.model_fields
-        if inherited or name == "provisioner" or (section and section is not Options):
+            continue
+        if name == "provisioner" or (schema is ServiceConfig and name in Options.model_fields):
             continue
         default = "required" if field.is_required() else f"`{json.dumps(default_of(field))}`"
         choices = (
@@ -69,7 +77,8 @@ def config_sections(schema, path, description=None):
         if section is Options:
             notes.append("Takes the [options](#options).")
         rows.append([f"`{name}`", "" if section else default, prose(" ".join(filter(None, notes)))])
-    title = f"`{'.'.join(path)}`" if path else {RunConfig: "Top level", Options: "Options"}[schema]
+    titles = {RunConfig: "Top level", Options: "Options", ServiceConfig: "A service of your own"}
+    title = f"`{'.'.join(path)}`" if path else titles[schema]
     about = "".join(f"{prose(text)}\n\n" for text in (description, schema.__doc__) if text)
     return [f"## {title}\n\n{about}{table(['Key', 'Default', 'Meaning'], rows)}", *below]
 
@@ -81,7 +90,14 @@ def config_page():
     ]
     launcher = f"## `provisioner`\n\n{table(['Key', 'Default', 'Meaning'], rows)}"
     return "\n".join(
-        [CONFIG_PAGE, *config_sections(RunConfig, []), launcher, *config_sections(Options, []), VARIABLES]
+        [
+            CONFIG_PAGE,
+            *config_sections(RunConfig, []),
+            launcher,
+            *config_sections(ServiceConfig, []),
+            *config_sections(Options, []),
+            VARIABLES,
+        ]
     )
 
 

@@ -11,7 +11,8 @@ from forge.cli import COMMANDS, build_parser
 from forge.controller import ForgeActor
 from forge.controller.endpoints import Declaration
 from forge.controller.handles import ActorEndpoint, ServiceEndpoint
-from forge.harness.config import RunConfig
+from forge.harness.config import RunConfig, ServiceConfig
+from forge.harness.sources import SourceConfig
 from forge.util.schema import section_of
 
 ROOT = Path(__file__).parents[1]
@@ -42,7 +43,7 @@ def members(cls):
 def signature(value):
     """Without annotations, which may be sharpened at any time."""
     made_by_forge = isinstance(value, type) and (
-        value.__name__.endswith(("Error", "Handle")) or "_is_protocol" in vars(value)
+        value.__name__.endswith(("Error", "Handle", "Run")) or "_is_protocol" in vars(value)
     )
     if not inspect.isfunction(value) and (made_by_forge or not isinstance(value, type)):
         return ""
@@ -64,9 +65,11 @@ def config_keys(schema=RunConfig, prefix=""):
     """Each key's path and field, sections included."""
     for name, field in schema.model_fields.items():
         yield prefix + name, field
-        if section := section_of(field.annotation):
+        section = section_of(field.annotation)
+        if section and not issubclass(schema, SourceConfig):  # its sections are those of the top level
             yield from config_keys(section, f"{prefix}{name}.")
     if schema is RunConfig:
+        yield from ((f"services.<name>.{key}", ServiceConfig.model_fields[key]) for key in ("actor", "args"))
         yield from (
             (f"provisioner.{name}", None)
             for name, _ in fields(type(schema.model_fields["provisioner"].default))

@@ -38,6 +38,8 @@ ACTORS = {
 
 
 class ServiceConfig(Options):
+    """Beside these keys, it takes the [options](#options)."""
+
     actor: Importable | None = None
     """`generator`, `reference`, or the import path of a `ForgeActor`. A recipe may supply it."""
     args: dict[str, Any] = Field(default_factory=dict)

@@ -200,6 +200,7 @@ class Loops:
                 evaluation = {"step": self.step} | await self.evaluator.on_trainer(self.step)
         # A recipe whose rows hold their replies may have generators only for evaluation.
         needed = self._samples or plan.recipe.layout == "prompt" or evaluation is not None
+        needed &= not (self.step == 0 and await self._has_the_initial_weights())
         await self._publish(
             "policy" in self.services.handles and needed and (config.weight_sync or is_last), evaluation
         )
@@ -253,6 +254,15 @@ class Loops:
             with self._watch("push"):
                 await self._trainer.push_weights.call(version)
         self._serving = self._tasks.create_task(self._serve(self.step, version, evaluation, self._serving))
+
+    async def _has_the_initial_weights(self) -> bool:
+        """Whether the generators hold what a push before the first step would give them."""
+        config, args = self._config, self._config.policy.engine_args
+        same_model = args.model == config.trainer.model and not config.trainer.checkpoint.initial_load_path
+        same_device = config.services.policy.with_gpus == config.actors.trainer.with_gpus
+        if "policy" not in self.services.handles or not (same_model and same_device):
+            return False
+        return args.dtype == config.trainer.dtype and await self.services.policy.get_version.route() is None
 
     async def _serve(
         self,

@@ -1,5 +1,6 @@
 """What programs may rely on. Lines are added to `public_api.txt`; none is ever changed or removed."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,10 +8,25 @@ from pathlib import Path
 from tests.surface import surface
 
 
+def extends(line, pinned):
+    """Whether `line` allows all that `pinned` did: it may add optional parameters, or a key's default."""
+    if not pinned.endswith(")") or pinned.startswith("config "):
+        return line == pinned or ("=" not in pinned and line.startswith(f"{pinned} = "))
+    optional = r"(?:\w+=[^,]+)"
+    separator = "" if pinned.endswith("()") else ", "
+    return bool(re.fullmatch(rf"{re.escape(pinned[:-1])}({separator}{optional}(, {optional})*)?\)", line))
+
+
 def test_the_surface_is_the_pinned_one():
     pinned, present = set(Path(__file__).with_name("public_api.txt").read_text().splitlines()), set(surface())
-    assert pinned - present == set(), "These were released, and must keep working."
+    lost = [old for old in pinned - present if not any(extends(line, old) for line in present)]
+    assert lost == [], "These were released, and must keep working."
     assert present - pinned == set(), "Pin these, or keep them out of `__all__`."
+
+
+def test_only_optional_parameters_may_be_added():
+    lines = ["f(a, b=1)", "f(a, b=1, c=None)", "f(a, b=1, c)", "f(a, c=2, b=1)", "f(a, b=12)", "f(a)"]
+    assert [extends(line, "f(a, b=1)") for line in lines] == [True, True, False, False, False, False]
 
 
 def test_the_package_and_its_help_need_no_torch():

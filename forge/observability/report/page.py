@@ -18,6 +18,9 @@ from forge.util.text import printable
 _TITLES = {
     "reward/mean": "Training reward",
     "eval/reward": "Evaluation reward",
+    "eval/loss": "Evaluation loss",
+    "teacher_kl": "KL from the teacher",
+    "accuracy": "Pairs ranked rightly",
     "length/mean": "Completion length, in tokens",
     "entropy": "Entropy",
     "loss": "Loss",
@@ -31,9 +34,11 @@ _PHASES = {
     "seconds/train": "training",
     "seconds/push": "pushing weights",
     "seconds/checkpoint": "checkpoints",
+    "seconds/evaluate": "waiting for evaluations",
 }
 _OVERLAPPING = {
     "seconds/generate": "generating",
+    "seconds/environment": "environments",
     "seconds/reward": "rewards",
     "seconds/update": "updating weights",
 }

@@ -42,7 +42,7 @@ def select_samples(path: Path) -> Selection:
             failed = [*failed[1 - _EXTREMES :], sample]
             continue
         best, worst = _extremes([*best, sample], 1), _extremes([*worst, sample], -1)
-        split, row = "eval" if sample.get("split") == "eval" else "train", str(sample.get("row"))
+        split, row = "eval" if sample.get("split") == "eval" else "train", _row_of(sample)
         if row in firsts[split] or len(firsts[split]) < _BROWSABLE:
             first = firsts[split].setdefault(row, sample)
             if sample["step"] > lasts.get((split, row), first)["step"]:
@@ -53,11 +53,15 @@ def select_samples(path: Path) -> Selection:
     return Selection(count, pairs[:_PAIRS], best, worst, failed, browsable)
 
 
+def _row_of(sample: Line) -> str:
+    return f"{sample.get('dataset')}/{sample.get('row')}"
+
+
 def _extremes(samples: Iterable[Line], sign: int) -> list[Line]:
     """The highest or lowest rewards, one per row; among equals, the latest."""
 
     def merit(sample: Line) -> tuple[float, int]:
         return sign * sample["reward"], sample["step"]
 
-    by_row = {(sample.get("split"), str(sample.get("row"))): sample for sample in sorted(samples, key=merit)}
+    by_row = {(sample.get("split"), _row_of(sample)): sample for sample in sorted(samples, key=merit)}
     return heapq.nlargest(_EXTREMES, by_row.values(), key=merit)
