@@ -2,26 +2,35 @@
 
 import argparse
 import asyncio
+import ssl
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import openai
+import psutil
 
 AGENTS, CALLS, TOOL_SECONDS = 256, 4, 1.0
+TLS = ssl.create_default_context()
 
 
-async def solve(prompt: str, base_url: str, api_key: str) -> None:
+async def solve(prompt: str, base_url: str, api_key: str, share_tls: bool) -> None:
     messages = [{"role": "user", "content": prompt}]
-    async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+    # A new client may load every trusted certificate, even for plain HTTP. That costs more than its calls.
+    http = openai.DefaultAsyncHttpxClient(verify=TLS) if share_tls else None
+    async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=http) as client:
         for _ in range(CALLS):
             reply = await client.chat.completions.create(model="policy", messages=messages)
             await asyncio.sleep(TOOL_SECONDS)
             messages += [reply.choices[0].message, {"role": "user", "content": "The tool says 42."}]
 
 
-async def measure(model: str, max_tokens: int, rounds: int) -> None:
+def cpu_seconds() -> dict[int, float]:
+    own = psutil.Process()
+    return {process.pid: sum(process.cpu_times()[:2]) for process in [own, *own.children(recursive=True)]}
+
+
+async def measure(model: str, max_tokens: int, rounds: int, share_tls: bool) -> None:
     # The agents' process imports this file too, and needs none of these.
     from common import median_seconds
 
@@ -56,16 +65,18 @@ async def measure(model: str, max_tokens: int, rounds: int) -> None:
         for call in prompts:
             await service.generate_batch.route([(ids, params.model_dump() | {"n": 1}) for ids in call])
 
-    config = AgentConfig(fn=f"{__file__}:solve")
+    config = AgentConfig(fn=f"{__file__}:solve", args={"share_tls": share_tls})
     async with Agent(config, Renderer(load_tokenizer(model)), 2048, {}) as agent:
-        started = time.process_time()
-        agents = await median_seconds(with_agents, rounds)
-        driver = (time.process_time() - started) / (rounds + 1)
+        await with_agents()
+        before = cpu_seconds()
+        agents = await median_seconds(with_agents, rounds, warmups=0)
+        spent = sorted((now - before.get(pid, 0)) / rounds for pid, now in cpu_seconds().items())
     alone = await median_seconds(sampling_alone, rounds)
     await service.shutdown()
     tools = CALLS * TOOL_SECONDS
     print(f"{CALLS} batches of {AGENTS} completions of {max_tokens} tokens, sampled alone: {alone:.1f} s")
-    print(f"{AGENTS} agents, with {tools:g} s of tools each: {agents:.1f} s ({driver:.1f} s of driver CPU)")
+    print(f"{AGENTS} agents, with {tools:g} s of tools each: {agents:.1f} s")
+    print(f"CPU seconds of the three busiest processes: {', '.join(f'{each:.1f}' for each in spent[-3:])}")
     print(f"That is {agents / (alone + tools):.2f}x of sampling plus the tools.")
 
 
@@ -73,13 +84,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--max-tokens", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--own-tls", action="store_true", help="each client makes its own TLS context")
     args = parser.parse_args()
     sys.path.append(str(Path(__file__).resolve().parents[1]))
     from tests.tiny import save_tiny_model
 
     with tempfile.TemporaryDirectory() as folder:
         model = save_tiny_model(folder, max_position_embeddings=2048)
-        asyncio.run(measure(model, args.max_tokens, args.rounds))
+        asyncio.run(measure(model, args.max_tokens, args.rounds, not args.own_tls))
 
 
 if __name__ == "__main__":

@@ -70,10 +70,11 @@ class ReplyParser:
         try:
             written = self._probe
             conversation = renderer.text([_QUESTION, _probe_reply({"value": _VALUE}).message, result])
+            if _VALUE not in conversation or _RESULT not in conversation:
+                raise ConfigError(f"The chat template leaves out a tool call or its result. {fix}")
+            self.after_reply([_QUESTION], _probe_reply({}), -1, [result], _TOOLS)
         except DataError as error:
             raise ConfigError(f"The chat template can't carry a tool call. {error} {fix}") from None
-        if _VALUE not in conversation or _RESULT not in conversation:
-            raise ConfigError(f"The chat template leaves out a tool call or its result. {fix}")
         template = ChatTemplate(renderer.tokenizer, renderer.chat_template_kwargs)
         is_unstated = template.writes_tools and not template.writes_tool_calls if self._source else False
         if is_unstated and "<tool_call>" not in renderer.text([_QUESTION]):
@@ -144,6 +145,9 @@ class ReplyParser:
         return None
 
     def _parse(self, format: ReplyFormat, text: str, prompt_text: str, tools: Tools) -> Reply:
+        knows_reasoning = format.reasoning_marker in self._source  # if not, it is text like any other
+        if not tools and not knows_reasoning:
+            return Reply(text)
         fields = {k: v for k, v in format.template["fields"].items() if tools or k != "tool_calls"}
         thought, closed, _ = text.partition("</think>")
         if closed and "<think>" not in thought and format.reasoning_marker == "think>":
@@ -162,7 +166,7 @@ class ReplyParser:
         calls = [_read_call(each) for f in functions for each in (f if isinstance(f, list) and f else [f])]
         content = parsed.get("content") or ""
         reasoning = next(filter(None, map(parsed.get, ("reasoning_content", "reasoning", "thinking"))), "")
-        if format.reasoning_marker not in self._source:  # to this template, reasoning is text like any other
+        if not knows_reasoning:
             thought = f"<think>{reasoning}</think>" if reasoning else ""
             return Reply((thought + content).strip() if calls else text, "", calls)
         return Reply(content if content == text else content.strip(), reasoning.strip(), calls)

@@ -20,6 +20,7 @@ from forge.util.tasks import timeout, to_the_end
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from forge.rollouts.agent_worker import serve; serve()"
 _START_SECONDS = 300.0  # an agent may load a model when it is imported
 _CANCEL_SECONDS = 2.0
+_BLOCKED_SECONDS = 10.0
 _FROZEN_SECONDS = 60.0
 _MAX_REPLY_BYTES = 2**26
 _MAX_WORKERS = 8
@@ -30,7 +31,7 @@ class AgentFailedError(Exception):
 
 
 class AgentInterruptedError(AgentFailedError):
-    """An agent's process ended while it had others too, so the fault may be another's."""
+    """An agent's process ended or was blocked while it had others too, so the fault may be another's."""
 
 
 class AgentPool:
@@ -113,6 +114,9 @@ class _Worker:
             async with timeout(seconds):
                 status, value = await asyncio.shield(answer)
         except TimeoutError:
+            self.takes_more = False  # what is left of the agent goes with the process, once that is idle
+            if self.load > 1 and await self._kill_if_blocked():
+                raise AgentInterruptedError(self._ending) from None
             await self._cancel(number, answer)
             raise AgentFailedError(f"no result after {seconds:g} s (its `timeout`)") from None
         except asyncio.CancelledError:
@@ -153,9 +157,17 @@ class _Worker:
         except TimeoutError:
             return f"importing it takes more than {_START_SECONDS:g} s"
 
+    async def _kill_if_blocked(self) -> bool:
+        """One agent that holds the interpreter's lock, as `9**9**9` does, makes all the others late too."""
+        try:
+            async with timeout(_BLOCKED_SECONDS):
+                await asyncio.shield(self._send(next(self._numbers), "ping", None))
+        except TimeoutError:
+            self._lose("blocked its process")
+        return self._ending is not None
+
     async def _cancel(self, number: int, answer: asyncio.Future[Any]) -> None:
-        """Stop an agent if it can be stopped. Whatever is left of it goes with the process, later."""
-        self.takes_more = False
+        """Stop an agent, if it can be stopped."""
         for by_force in (False, True):
             if not answer.done():
                 self._send(number, "cancel", by_force)
@@ -179,14 +191,14 @@ class _Worker:
                     answer.set_result((status, value))
         self._lose()
 
-    def _lose(self) -> None:
+    def _lose(self, reason: str | None = None) -> None:
         """Kill the process if it lives, and fail its agents."""
         is_own_fault = self.load == 1 and not self._ending
         if not self._ending:
             self._process.kill()
             status = self._process.wait()
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            self._ending, self.takes_more = f"ended its process ({cause})", False
+            self._ending, self.takes_more = reason or f"ended its process ({cause})", False
         while self._pending:
             answer = self._pending.popitem()[1]
             if not answer.done():

@@ -145,6 +145,8 @@ def serve() -> None:
             if order == "run":
                 thread = threads[number] = _AgentThread(fn, payload, functools.partial(reply, number))
                 thread.start()
-            elif number in threads:
+            elif order == "ping":
+                reply(number, "done", None)
+            else:
                 with contextlib.suppress(KeyError):  # it has just ended
                     threads[number].cancel(by_force=payload)

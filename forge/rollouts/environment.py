@@ -85,7 +85,12 @@ class MultiTurn(Rollout):
         if not all(callable(getattr(environment, method, None)) for method in methods):
             raise ConfigError(f"The environment {name} needs the methods reset(row) and step(text).")
         if tools := getattr(environment, "tools", None):
-            self._parser.check_tools()
+            try:
+                self._parser.check_tools()
+            except ConfigError as error:
+                if not self.config.factory:
+                    raise
+                logger.warning(f"{error} For now, {name} has to read the model's calls by itself.")
         return tools
 
     async def opening(self, row: Row) -> Sample:

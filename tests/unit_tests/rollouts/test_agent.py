@@ -122,6 +122,14 @@ async def test_an_agent_that_ends_its_process_fails_alone(agent, monkeypatch, ca
     assert (slow.error, slow.counts["turns"]) == (None, 1) and "once more, alone" in caplog.text
 
 
+@pytest.mark.slow
+async def test_an_agent_that_blocks_its_process_fails_alone(agent, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    async with agent(FAULTY, timeout=5) as rollout:
+        slow, blocking = await play(rollout, row("time.sleep(1.5)"), row("9 ** 9 ** 9"))
+    assert slow.error is None and "no result after 5 s" in blocking.error
+
+
 async def test_agents_run_at_once_up_to_their_limit(agent, monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 1)
     code = """

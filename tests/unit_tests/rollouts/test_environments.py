@@ -17,6 +17,7 @@ from forge.rollouts.environment import MultiTurn
 from forge.rollouts.policy import Policy
 from forge.types import Completion, Row, Task
 from forge.util.schema import parse
+from tests.scripted import ADD, chat_template, parser_for
 from tests.tiny import TEMPLATE, tiny_tokenizer
 
 ROW = Row(0, "2+2?", "4", {}, "rows.csv:2")
@@ -189,6 +190,16 @@ async def test_tools_are_offered_called_and_answered():
     assert observed == BETWEEN.format("<tool_response>4</tool_response>")
     assert (sample.text, sample.parts) == ("It is 4.", {})
     assert sample.counts == {"turns": 2, "tool_calls": 1}
+
+
+def test_an_unknown_call_format_stops_tools_but_not_an_environment_that_reads_its_own(caplog):
+    def add(a: int) -> int: ...
+
+    renderer = parser_for(chat_template("CALL {{ f.name }} {{ f.arguments }}")).renderer
+    with pytest.raises(ConfigError, match="Forge can't read"):
+        MultiTurn(EnvironmentConfig(tools=[add]), renderer, 100, {}).probe_tools()
+    own = EnvironmentConfig(factory=environment(tools=[ADD]))
+    assert MultiTurn(own, renderer, 100, {}).probe_tools() == [ADD] and "by itself" in caplog.text
 
 
 @pytest.mark.parametrize(
