@@ -3,13 +3,14 @@
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
+from operator import add, lt
 from typing import Any
 
 import torch
 
 from forge.errors import WeightsError
 from forge.weights.buckets import as_bytes, view
-from forge.weights.manifest import Manifest
+from forge.weights.manifest import Manifest, Shape, TensorSpec
 from forge.weights.region import Region
 
 
@@ -26,19 +27,17 @@ class Snapshot:
 
     def tensor(self, name: str) -> torch.Tensor:
         """The whole tensor, on the CPU. It may be the stored bytes themselves, so don't write to it."""
-        if self._image is None:
-            raise WeightsError(f"The snapshot of version {self.version} was used after its fetch had ended.")
-        if name not in self.specs:
-            raise WeightsError(f"Version {self.version} has no tensor '{name}'.")
-        spec = self.specs[name]
-        pieces = [view(self._image, piece.offset, spec.dtype, piece.shape) for piece in spec.pieces]
-        if len(pieces) == 1:
-            return pieces[0]
-        whole = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
-        for piece, values in zip(spec.pieces, pieces, strict=True):
-            box = tuple(slice(at, at + size) for at, size in zip(piece.start, piece.shape, strict=True))
-            whole[box] = values
-        return whole
+        spec = self._spec(name)
+        return self._read(spec, (0,) * len(spec.shape), spec.shape)
+
+    def slice(self, name: str, dim: int, start: int, stop: int) -> torch.Tensor:
+        """`tensor(name).narrow(dim, start, stop - start)`, without reading the rest of the tensor."""
+        spec = self._spec(name)
+        if not (-len(spec.shape) <= dim < len(spec.shape) and 0 <= start <= stop <= spec.shape[dim]):
+            raise WeightsError(f"'{name}' has shape {spec.shape}, so no {start}:{stop} in dimension {dim}.")
+        first, shape = [0] * len(spec.shape), list(spec.shape)
+        first[dim], shape[dim] = start, stop - start
+        return self._read(spec, tuple(first), tuple(shape))
 
     def check(self, expected: Mapping[str, Any]) -> None:
         """Raise unless it has exactly these names, shapes and dtypes. Any float can stand for another."""
@@ -64,6 +63,34 @@ class Snapshot:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (zlib.compress(replace(self._manifest, buckets=[]).to_json()), self._region)
+
+    def _spec(self, name: str) -> TensorSpec:
+        if name not in self.specs:
+            raise WeightsError(f"Version {self.version} has no tensor '{name}'.")
+        return self.specs[name]
+
+    def _read(self, spec: TensorSpec, start: Shape, shape: Shape) -> torch.Tensor:
+        """A box of a tensor: a view if one piece covers it, or else a copy from the pieces that meet it."""
+        if self._image is None:
+            raise WeightsError(f"The snapshot of version {self.version} was used after its fetch had ended.")
+        overlaps = []
+        for piece in spec.pieces:
+            low = tuple(map(max, start, piece.start))
+            high = tuple(map(min, map(add, start, shape), map(add, piece.start, piece.shape)))
+            if all(map(lt, low, high)):
+                stored = view(self._image, piece.offset, spec.dtype, piece.shape)
+                overlaps.append((_index(low, high, start), stored[_index(low, high, piece.start)]))
+        if len(overlaps) == 1:
+            return overlaps[0][1]
+        box = torch.empty(shape, dtype=spec.dtype, device="cpu")
+        for place, values in overlaps:
+            box[place] = values
+        return box
+
+
+def _index(low: Shape, high: Shape, origin: Shape) -> tuple[slice, ...]:
+    """The index of the box from `low` to `high`, in a piece that begins at `origin`."""
+    return tuple(slice(first - at, end - at) for first, end, at in zip(low, high, origin, strict=True))
 
 
 def _reopen(manifest: bytes, region: Region) -> Snapshot:

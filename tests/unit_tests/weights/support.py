@@ -62,6 +62,10 @@ def assert_holds(snapshot, tensors):
     assert list(snapshot.specs) == list(tensors)
     for name, tensor in tensors.items():
         assert bits(snapshot.tensor(name)) == bits(tensor), name
+        for dim, size in enumerate(tensor.shape):
+            start, stop = size // 3, size - size // 4
+            expected = tensor.narrow(dim, start, stop - start)
+            assert bits(snapshot.slice(name, dim, start, stop)) == bits(expected), (name, dim)
 
 
 async def assert_fetches(fetcher, version, tensors):

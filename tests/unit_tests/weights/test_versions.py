@@ -203,3 +203,14 @@ async def test_two_runs_on_one_host_stay_apart(publisher, fetcher, options):
         await their_fetcher.close()
     assert not (options["dcp_path"] / other.run).exists()
     await assert_fetches(fetcher, 0, weights(0))
+
+
+@pytest.mark.parametrize("carrier", ["shm"])
+async def test_a_slice_is_a_view_and_stays_inside_its_tensor(publisher, fetcher):
+    await publisher.publish(0, weights(0))
+    async with fetcher.fetch(0) as snapshot:
+        assert snapshot.slice("w1", -1, 8, 16).data_ptr() == snapshot.tensor("w1")[:, 8:].data_ptr()
+        assert snapshot.slice("w1", 0, 64, 64).shape == (0, 96)
+        for outside in [(2, 0, 1), (0, -1, 3), (0, 5, 4), (1, 0, 97)]:
+            with pytest.raises(WeightsError, match=r"'w1' has shape \(64, 96\)"):
+                snapshot.slice("w1", *outside)
