@@ -16,8 +16,10 @@ _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 _RECURRENT = {
     "layer_types": ["linear_attention", "full_attention"],
-    **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
-    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
 }
 _SETTINGS = {
     "qwen3_moe": _EXPERTS | {"num_experts": 4},
@@ -29,8 +31,11 @@ _SETTINGS = {
     | {"vocab_size_per_layer_input": 260, "hidden_size_per_layer_input": 8, "final_logit_softcapping": 3.0},
     "ministral3": {
         "rope_parameters": {
-            **{"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0},
-            **{"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.1},
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 32.0,
+            "original_max_position_embeddings": 16,
+            "llama_4_scaling_beta": 0.1,
         }
     },
     "phi": {"head_dim": 16},

@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from forge.errors import ConfigError
 from forge.models import files, loading, lora
 from forge.models.changes import BASE_FINGERPRINT, Changes, is_lora_matrix, read_tensor
+from forge.models.families import tower_weights
 from forge.models.layout import Layout, Link
 
 SHARD_BYTES = 2 << 30  # a shard is all that the writer holds in memory
@@ -115,7 +116,14 @@ class Original:
             return lora.weight_update(a, b, scaling, self._is_transposed(name))
 
         optional = [Link((name,), False, [name]) for name in layout.optional if name in replaced]
+        # Only another trainer's adapter can have changed a tower.
+        kept = tower_weights(layout.skeleton) - ({*replaced, *adapted} if changes and changes.lora else set())
         for link in layout.links + optional:
+            if kept.issuperset(link.names):
+                yield from (
+                    (key, read_tensor(key, layout.stored[key])) for key in link.keys if key in layout.stored
+                )
+                continue
             is_new = [bool(replaced.keys() & layout.tied_names(name)) for name in link.names]
             if all(is_new):
                 tensors = layout.to_stored(link, {name: new_value(name) for name in link.names})
@@ -164,9 +172,9 @@ class Original:
 
     def _peft_settings(self, modules: list[str]) -> dict[str, Any]:
         endings = sorted({module.rpartition(".")[2] for module in modules})
-        selected = [
-            name for name, _ in self.layout.skeleton.named_modules() if name.rpartition(".")[2] in endings
-        ]
+        # peft takes an ending for a mixture's stacked experts too, which are parameters.
+        names = [*dict(self.layout.skeleton.named_modules()), *self.layout.weights]
+        selected = [name for name in names if name.rpartition(".")[2] in endings]
         return {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",

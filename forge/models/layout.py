@@ -4,6 +4,7 @@ Loading renames some tensors, stacks a mixture's experts and leaves others out, 
 works that out from names and shapes alone, with transformers' own rules, and can go back.
 """
 
+import copy
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,7 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
 
 from forge.errors import ConfigError
 from forge.models.files import StoredTensor
@@ -63,13 +71,12 @@ class Layout:
 
     def link_of(self, key: str) -> Link | None:
         """The weights that loading would make from a stored tensor of this name, if any."""
-        prefix = self.skeleton.base_model_prefix
-        name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self.weights)
+        name, pattern = self._renamed(key)
         if name not in self.weights:
             return Link((key,), converted=False) if key in self.weights else None
         if pattern is None:
             return Link((name,), converted=False)
-        targets = [c.target_patterns for c in self._converters if pattern in c.source_patterns][-1]
+        targets = self._converter(pattern).target_patterns
         return Link(tuple(name.replace(targets[0], target) for target in targets), converted=True)
 
     def tied_names(self, name: str) -> list[str]:
@@ -89,12 +96,37 @@ class Layout:
         reverted = revert_weight_conversion(self.skeleton, weights)
         return {keys.get(key.removeprefix(prefix), key): tensor for key, tensor in reverted.items()}
 
+    def from_stored(self, name: str, tensors: dict[str, Tensor]) -> Tensor:
+        """Make a converted weight from its stored tensors. A stack of experts has only those given."""
+        converter: Any = None
+        for key in sorted(tensors, key=dot_natural_key):
+            target, pattern = self._renamed(key)
+            converter = converter or copy.deepcopy(self._converter(pattern))
+            converter.add_tensor(target, key, pattern, tensors[key])
+        made = converter.convert(target, model=self.skeleton, config=self.skeleton.config)[name]
+        return made[0] if isinstance(made, list) else made
+
+    def expert_of(self, key: str) -> int | None:
+        """Which expert a stored tensor belongs to, if loading stacks those along the first dimension."""
+        pattern = self._renamed(key)[1]
+        stack, *rest = self._converter(pattern).operations
+        keeps_order = all(isinstance(step, Concatenate) and step.dim > 0 for step in rest)
+        is_stacked = isinstance(stack, MergeModulelist) and stack.dim == 0 and keeps_order
+        return int(re.findall(r"\.(\d+)\.", key)[-1]) if is_stacked else None
+
     def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
         """What a weight is held in when the model is loaded in `dtype`. The skeleton must be in bf16."""
         kept = self.weights[name].dtype == torch.float32 or not _not_matching(
             [name], self.skeleton._get_dtype_plan(dtype)
         )
         return torch.float32 if kept else dtype
+
+    def _renamed(self, key: str) -> tuple[str, str | None]:
+        prefix = self.skeleton.base_model_prefix
+        return rename_source_key(key, self._renamings, self._converters, prefix, self.weights)
+
+    def _converter(self, pattern: str | None) -> Any:
+        return [converter for converter in self._converters if pattern in converter.source_patterns][-1]
 
     def _check(self, link: Link) -> None:
         expected = self.to_stored(link, {name: self.weights[name].detach() for name in link.names})

@@ -14,6 +14,7 @@ import transformers
 from forge.errors import ConfigError
 from forge.models.files import stored_tensors
 from forge.models.stop_tokens import end_of_turn_ids
+from forge.models.tensor_parallel import split_plan
 
 PREFIX_TREE_FAMILIES = ("llama", "qwen2", "qwen3")
 SAMPLE_TEXT = "The answer is 42.\nSo x = (6 * 7), isn't it?"
@@ -27,8 +28,8 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
     """`auto` is bf16 where the hardware multiplies it natively; emulated, it is slower than fp32."""
     if name != "auto":
         return getattr(torch, name)
-    if device.type == "cuda":
-        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    if is_supported := getattr(getattr(torch, device.type, None), "is_bf16_supported", None):
+        fast = is_supported(including_emulation=False)
     else:
         capabilities = torch.cpu.get_capabilities()
         fast = bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
@@ -69,14 +70,12 @@ def load_model(folder: str, dtype: torch.dtype | str, trust_remote_code: bool = 
     """Load the model on the CPU, without dropout: it would make the trainer disagree with the sampler."""
     transformers.utils.logging.disable_progress_bar()
     config = load_model_config(folder, trust_remote_code)
-    text_config = config.get_text_config()
-    caps_scores = getattr(text_config, "attn_logit_softcapping", None)  # which fused attention leaves out
     model, report = _load(
         _auto_class(config),
         folder,
         trust_remote_code,
         dtype=_lossless_dtype(folder, config) if dtype == "auto" else dtype,
-        attn_implementation="eager" if caps_scores else None,
+        attn_implementation=_attention(config),
         use_safetensors=True,  # the other format is a pickle
         output_loading_info=True,
     )
@@ -97,6 +96,11 @@ def _auto_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
+def _attention(config: Any) -> str | None:
+    """Fused attention, the default, would leave out a cap on the scores."""
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
 def _lossless_dtype(folder: str, config: Any) -> torch.dtype:
     """transformers goes by the config alone, and would round weights that are stored more precisely."""
     sizes: Counter[torch.dtype] = Counter()
@@ -110,9 +114,15 @@ def _lossless_dtype(folder: str, config: Any) -> torch.dtype:
 def load_skeleton(folder: str, trust_remote_code: bool = False, dtype: torch.dtype | None = None) -> Any:
     """The model's names and shapes, with no memory behind them."""
     config = load_model_config(folder, trust_remote_code)
-    options = {"trust_remote_code": trust_remote_code} | ({"dtype": dtype} if dtype else {})
-    with _loading(folder), torch.device("meta"):
-        return _auto_class(config).from_config(config, **options)
+    with _loading(folder):
+        return _skeleton(config, trust_remote_code, **({"dtype": dtype} if dtype else {}))
+
+
+def _skeleton(config: Any, trust_remote_code: bool, **options: Any) -> Any:
+    with torch.device("meta"):
+        return _auto_class(config).from_config(
+            config, trust_remote_code=trust_remote_code, attn_implementation=_attention(config), **options
+        )
 
 
 def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -141,17 +151,11 @@ def supports_prefix_tree(config: Any) -> bool:
 
 
 def check_tensor_parallel(config: Any, size: int, key: str) -> None:
-    if size == 1:
-        return
-    if not supports_prefix_tree(config):
-        raise ConfigError(f"{key} is {size}, but only Llama, Qwen2 and Qwen3 models can be split. Use 1.")
-    heads, width = config.num_key_value_heads, config.intermediate_size
-    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and width % n == 0]
-    if size not in sizes:
-        raise ConfigError(
-            f"{key} is {size}, but it must divide the model's {heads} key-value heads and "
-            f"MLP width of {width}. Use one of {sizes}."
-        )
+    """Raise unless the model can be split `size` ways. `key` is the setting that asks for it."""
+    if size > 1:
+        with building:  # a config that came with the model's own code was loaded with the user's consent
+            skeleton = _skeleton(config, type(config).__module__.startswith("transformers_modules"))
+        split_plan(skeleton, size, key)
 
 
 def context_length(config: Any, limit: int | None = None) -> int:

@@ -17,7 +17,6 @@ from forge.models import checkpoint_folder
 from forge.models.files import flush
 from forge.training.engine import TrainingEngine
 from forge.training.export import check_export, describe_base, trained_weights
-from forge.util.device import get_torch_device
 
 T = TypeVar("T")
 
@@ -49,7 +48,7 @@ class Checkpointer:
             raise CheckpointError(f"The state saved with a checkpoint must be JSON: {error}.") from None
         step, folder = self._engine.step, Path(self._engine.config.checkpoint.folder)
         partial = self._on_every_rank(lambda: checkpoint_folder.partial_path(folder, step, run))[0]
-        state = self._weights() | self._moments() | _random_states()
+        state = self._weights() | self._moments() | _random_states(self._engine.device)
         self._written = self._thread.submit(self._write, state, partial)
         self._committed = self._thread.submit(self._commit, self._written, partial, step, run)
 
@@ -62,7 +61,7 @@ class Checkpointer:
     def load(self, path: Path, weights_only: bool = False) -> None:
         """Verify a checkpoint, each rank its share of the files, and then restore it."""
         self.wait()
-        path, sharding = path.expanduser(), self._engine.sharding
+        path, sharding, device = path.expanduser(), self._engine.sharding, self._engine.device
         checkpoint = self._on_every_rank(lambda: checkpoint_folder.read_record(path))[0]
         self._on_every_rank(lambda: checkpoint_folder.verify(checkpoint, sharding.rank, sharding.ranks))
         stored = checkpoint_folder.read_metadata(path).state_dict_metadata
@@ -74,14 +73,15 @@ class Checkpointer:
             if name not in state or shapes.get(name) != state[name].shape:
                 raise CheckpointError(f"{path} is from another model or LoRA set-up: '{name}' doesn't match.")
         if not weights_only:
-            state |= self._moments() | {name: x for name, x in _random_states().items() if name in stored}
+            random = _random_states(device)
+            state |= self._moments() | {name: x for name, x in random.items() if name in stored}
         reader = dcp.FileSystemReader(path)
         dcp.load(state, storage_reader=reader, process_group=self._group, no_dist=not self._group)
         if not weights_only:
             self._engine.step = checkpoint.step
             torch.set_rng_state(state["random.cpu"])
-            if "random.cuda" in state:
-                get_torch_device().set_rng_state(state["random.cuda"])
+            if device.type != "cpu" and f"random.{device.type}" in state:
+                torch.get_device_module(device).set_rng_state(state[f"random.{device.type}"], device)
 
     def _weights(self) -> dict[str, Tensor]:
         return {f"model.{name}": tensor for name, tensor in trained_weights(self._engine).items()}
@@ -102,13 +102,14 @@ class Checkpointer:
             self.wait()
 
     def _write(self, state: dict[str, Tensor], partial: Path) -> None:
-        if self._engine.device.type == "cuda":
-            torch.cuda.set_device(self._engine.device)
+        if self._engine.device.index is not None:  # each thread has a current device of its own
+            torch.accelerator.set_device_index(self._engine.device.index)
         if self._engine.sharding.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
         if self._group:
             dist.barrier(self._group)
-        writer = dcp.FileSystemWriter(partial, sync_files=False)
+        # Copying ahead goes through pinned memory, which torch would keep from then on.
+        writer = dcp.FileSystemWriter(partial, sync_files=False, per_thread_copy_ahead=0)
         dcp.save(state, storage_writer=writer, process_group=self._group, no_dist=not self._group)
 
     def _commit(self, written: Future[None], partial: Path, step: int, run: dict[str, Any]) -> None:
@@ -154,6 +155,6 @@ class Checkpointer:
         return results
 
 
-def _random_states() -> dict[str, Tensor]:
-    on_gpu = {"random.cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}
-    return {"random.cpu": torch.get_rng_state(), **on_gpu}
+def _random_states(device: torch.device) -> dict[str, Tensor]:
+    read = getattr(torch.get_device_module(device), "get_rng_state", None)  # which the CPU's module lacks
+    return {"random.cpu": torch.get_rng_state()} | ({f"random.{device.type}": read(device)} if read else {})

@@ -13,12 +13,16 @@ import torch
 from torch import Tensor
 
 from forge.errors import ActorBrokenError, ConfigError, TrainingError
+from forge.models.families import tower_weights
 from forge.models.loading import named_weights
+from forge.models.reader import WeightReader
 from forge.rl.config import LossConfig
 from forge.rl.losses import Mean, Objective, StepTotals, TokenBatch, TopTokens
+from forge.training.batching import Logprobs, MicroBatch, loss_mask
 from forge.training.checks import check_for_loss
 from forge.training.config import TrainerConfig
-from forge.training.forward import ForwardEngine, LogprobModel, Logprobs, MicroBatch, loss_mask
+from forge.training.forward import ForwardEngine
+from forge.training.logprob_model import LogprobModel
 from forge.training.lora import Adapters
 from forge.training.parallel import local
 from forge.training.precision import WorkingCopy
@@ -118,16 +122,19 @@ class TrainingEngine(ForwardEngine):
         """Forget the calls since the last step. Their tensors stay readable until the next call."""
         self._losses = []
 
-    def _place(self, module: LogprobModel, fp32: set[torch.nn.Parameter]) -> LogprobModel:
+    def _place(self, module: LogprobModel, reader: WeightReader) -> LogprobModel:
+        towers = tower_weights(self.model)
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad &= name not in towers
         if self.config.lora:
             self.adapters = Adapters(self.model, self.config.lora)
-        self.sharding.place(module, self.dtype, fp32)
+        self.sharding.place(module, reader)
         alone = self.sharding.ranks == 1
         embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         if alone and self.device.type == "cpu" and head and embedding.weight is head.weight:
             embedding.sparse = True  # its few rows are added to the head's gradient, with no second matrix
         if alone and self.dtype != torch.float32:
-            self._working = WorkingCopy(module, self.dtype, fp32)
+            self._working = WorkingCopy(module, self.dtype, self.fp32_weights)
             return self._working.module
         return module
 
@@ -190,7 +197,7 @@ class TrainingEngine(ForwardEngine):
 
     def _run(self, shard: _Shard) -> Metrics:
         """Pass a batch through the model and the loss, and unless gradients are off, back again."""
-        losses: list[float] = []
+        losses: list[Tensor] = []
         means: list[dict[str, Mean]] = []
         failure = None
         top = shard.objective.config.score_centering
@@ -206,7 +213,7 @@ class TrainingEngine(ForwardEngine):
                         loss, metrics = _loss(shard, indices, batch, batch.arrange(*leaves))
                         if torch.is_grad_enabled():
                             (loss * self.sharding.dp).backward()  # FSDP2 averages, and shares must add up
-                        losses.append(loss.item())
+                        losses.append(loss.detach())
                         means.append(metrics)
                     except Exception:
                         failure = f"The loss {shard.objective.name} failed.\n{traceback.format_exc()}"
@@ -216,7 +223,7 @@ class TrainingEngine(ForwardEngine):
                     _backward(outputs, [leaf.grad for leaf in leaves])
         if failure := self.sharding.first_problem(failure):
             raise TrainingError(failure)
-        ranks = self.sharding.gather((sum(losses), means))
+        ranks = self.sharding.gather(_read(losses, means))
         averages = _averages([part for _, parts in ranks for part in parts])
         return {"loss": float(sum(loss for loss, _ in ranks)), **shard.tokens, **averages}
 
@@ -265,18 +272,38 @@ def _loss(
         shares=advantages.new_tensor([episode.share for episode in episodes]),
         entropy=logprobs.entropy,
         full_logprobs=logprobs.full,
-        pairs=batch.targets.new_tensor(_pairs(episodes)).view(-1, 2),
+        pairs=mask.new_tensor(_pairs(episodes), dtype=torch.int64).view(-1, 2),
         top=top if shard.objective.config.score_centering else None,
     )
     sampled = mask & mask.new_tensor([[episode.logprobs is not None] for episode in episodes])
     measured = {
-        "entropy": Mean.of(logprobs.entropy[mask]),
-        "logprob_gap": Mean.of((logprobs.kept - sampler)[sampled].abs()),
+        "entropy": _mean(logprobs.entropy, mask),
+        "logprob_gap": _mean((logprobs.kept - sampler).abs(), sampled),
     }
     loss, metrics = shard.objective(tokens, shard.totals)
     if shard.objective.config.is_built_in and not shard.has_ratio:
         metrics.pop("clip_fraction", None)
     return loss, measured | metrics
+
+
+def _mean(values: Tensor, mask: Tensor) -> Mean:
+    """A metric's part that stays on the device until `_read`."""
+    parts: Any = values.detach().where(mask, 0.0).sum(), mask.sum()
+    return Mean(*parts)
+
+
+def _read(losses: list[Tensor], means: list[dict[str, Mean]]) -> tuple[float, list[dict[str, Mean]]]:
+    """Bring all micro-batches' losses and metrics to the host at once, since each read stalls the device."""
+    tensors = [x for part in means for mean in part.values() for x in mean if isinstance(x, Tensor)]
+    values = iter(torch.stack([x.float() for x in (*losses, *tensors)]).tolist() if losses else ())
+    loss = sum(next(values) for _ in losses)
+    return loss, [
+        {
+            name: Mean(*(next(values) if isinstance(x, Tensor) else x for x in mean))
+            for name, mean in part.items()
+        }
+        for part in means
+    ]
 
 
 def _backward(outputs: tuple[Tensor, Tensor], gradients: list[Tensor | None]) -> None:

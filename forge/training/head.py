@@ -1,26 +1,92 @@
-"""The output head and log-softmax as one operation that holds only a chunk of the logits at a time."""
+"""The output head and log-softmax as one operation that holds only a chunk of the logits at a time.
 
-from typing import Any
+A chunk is a slice of the vocabulary. So each row of the weight's gradient comes from a single product, which
+sums over all tokens in fp32 without an fp32 copy of the matrix.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-_CHUNK_LOGITS = 1 << 23
+_CPU_CHUNK, _GPU_CHUNK = 1 << 21, 1 << 26  # in logits; a CPU's should stay in its cache
 _MIN_LOGIT = -1e9  # some models rule tokens out with -inf, which would make the entropy NaN
 
 
+class Head(NamedTuple):
+    """logits = softcap * tanh(scale * (hidden @ weight.T + bias) / softcap).
+
+    Without a `weight`, the hidden states are the logits themselves.
+    """
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def logits(self, hidden: Tensor, tokens: slice = slice(None)) -> Tensor:
+        """The logits of some tokens, as a new fp32 tensor."""
+        if self.weight is None:
+            return hidden[:, tokens].float().clamp(min=_MIN_LOGIT)
+        bias = None if self.bias is None else self.bias[tokens]
+        logits = torch.nn.functional.linear(hidden, self.weight[tokens], bias).float()
+        if self.softcap:
+            return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+
+def chunk_width(rows: int, on_cpu: bool) -> int:
+    """How many tokens' logits are held at once."""
+    return max(256, (_CPU_CHUNK if on_cpu else _GPU_CHUNK) // max(rows, 1) // 256 * 256)
+
+
 def head_logprobs(
-    hidden: Tensor, weight: Tensor | None, rows: Tensor, targets: Tensor, temperatures: Tensor
+    hidden: Tensor, head: Head, rows: Tensor, targets: Tensor, temperatures: Tensor
 ) -> tuple[Tensor, Tensor]:
     """For each i, the log-probability of `targets[i]` after `hidden[rows[i]]`, and the entropy there.
 
     Both are at `temperatures[i]`. A row is computed once for each temperature, however many targets it has.
-    Without a `weight`, `hidden` holds the logits themselves.
+    Those three are on the CPU, so that nothing here waits for the device.
     """
+    device = hidden.device
     levels, level = temperatures.unique(return_inverse=True)
     unique, rows = (rows * len(levels) + level).unique(return_inverse=True)
-    divisors = None if levels.tolist() == [1] else levels[unique % len(levels), None]
-    return _HeadLogprobs.apply(hidden[unique // len(levels)], weight, rows, targets, divisors)
+    divisors = None if levels.tolist() == [1] else levels[unique % len(levels), None].to(device)
+    hidden = hidden.index_select(0, (unique // len(levels)).to(device))
+    if head.weight is not None:
+        hidden = hidden.to(head.weight.dtype)
+
+    targets, order = targets.sort(stable=True)
+    vocabulary = hidden.shape[1] if head.weight is None else len(head.weight)
+    edges = torch.tensor([*range(0, vocabulary, chunk_width(len(hidden), hidden.is_cpu)), vocabulary])
+    plan = _Targets(
+        rows[order].to(device),
+        targets.to(device),
+        edges.tolist(),
+        torch.searchsorted(targets, edges).tolist(),
+    )
+    logprobs, entropy = _HeadLogprobs.apply(hidden, *head, plan, divisors)
+    return logprobs[order.argsort().to(device)], entropy[rows.to(device)]
+
+
+class _Targets(NamedTuple):
+    """The targets in the order of their tokens, and where each chunk begins among tokens and among them."""
+
+    rows: Tensor
+    tokens: Tensor
+    token_edges: list[int]
+    target_edges: list[int]
+
+    def chunks(self) -> Iterator[tuple[slice, slice, tuple[Tensor, Tensor]]]:
+        """Yield each chunk's tokens, its targets, and their places among its logits."""
+        for i, start in enumerate(self.token_edges[:-1]):
+            inside = slice(*self.target_edges[i : i + 2])
+            yield (
+                slice(start, self.token_edges[i + 1]),
+                inside,
+                (self.rows[inside], self.tokens[inside] - start),
+            )
 
 
 class _HeadLogprobs(torch.autograd.Function):
@@ -29,59 +95,60 @@ class _HeadLogprobs(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor | None,
-        rows: Tensor,
-        targets: Tensor,
+        bias: Tensor | None,
+        scale: float,
+        softcap: float | None,
+        targets: _Targets,
         divisors: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        logprobs = torch.zeros_like(targets, dtype=torch.float32)
-        entropy = logprobs.new_zeros(len(hidden))
-        for chunk, inside, local_rows in _chunks(hidden, weight, rows):
-            distribution = _logits(hidden, weight, divisors, chunk).log_softmax(1)
-            logprobs[inside] = distribution[local_rows, targets[inside]]
-            entropy[chunk] = -distribution.exp().mul_(distribution).sum(1)
-        ctx.save_for_backward(hidden, weight, rows, targets, divisors, entropy)
+        head = Head(weight, bias, scale, softcap)
+        picked = torch.empty_like(targets.tokens, dtype=torch.float32)
+        # For each row so far: the largest logit and, with x = logit - peak, the sums of e^x and of x e^x.
+        peak, total, weighted = (picked.new_full((len(hidden), 1), x) for x in (-1e30, 0.0, 0.0))
+        for tokens, inside, places in targets.chunks():
+            logits = head.logits(hidden, tokens)
+            logits = logits if divisors is None else logits.div_(divisors)
+            picked[inside] = logits[places]
+            previous, peak = peak, peak.maximum(logits.amax(1, keepdim=True))
+            shift, powers = previous - peak, logits.sub_(peak).exp()
+            weighted = (weighted + shift * total) * shift.exp() + logits.mul_(powers).sum(1, keepdim=True)
+            total = total * shift.exp() + powers.sum(1, keepdim=True)
+        log_total = total.log()
+        entropy = log_total - weighted / total
+        ctx.save_for_backward(hidden, weight, bias, divisors, peak + log_total, entropy)
+        ctx.settings = scale, softcap, targets
         ctx.set_materialize_grads(False)  # so that a loss which ignores the entropy doesn't pay for it
-        return logprobs, entropy[rows]
+        return picked - peak[targets.rows, 0] - log_total[targets.rows, 0], entropy[:, 0].clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, rows, targets, divisors, entropy = ctx.saved_tensors
-        scale = 1 if divisors is None else divisors[rows, 0]
+        hidden, weight, bias, divisors, lse, entropy = ctx.saved_tensors
+        scale, softcap, targets = ctx.settings
+        head = Head(weight, bias, scale, softcap)
+        slopes = torch.full_like(lse, scale) if divisors is None else scale / divisors
+        grad = (lse.new_zeros(len(targets.rows)) if grad is None else grad) * slopes[targets.rows, 0]
+        row_grad = torch.zeros_like(lse).index_add_(0, targets.rows, -grad[:, None])
 
-        def by_row(values: Tensor) -> Tensor:
-            return torch.zeros_like(entropy).index_add_(0, rows, values)[:, None]
-
-        grad = (entropy.new_zeros(len(rows)) if grad is None else grad) / scale
-        row_grad = by_row(grad)
-        row_entropy_grad = None if entropy_grad is None else by_row(entropy_grad / scale)
-        hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        for chunk, inside, local_rows in _chunks(hidden, weight, rows):
+        hidden_grad = torch.zeros_like(hidden, dtype=hidden.dtype if weight is None else torch.float32)
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        for tokens, inside, places in targets.chunks():
+            logits = head.logits(hidden, tokens)
+            flattening = 1 - (logits / softcap).square_() if softcap else None
+            logprobs = (logits if divisors is None else logits.div_(divisors)).sub_(lse)
             # By the logits, a log-probability's derivative is one-hot - p, and the entropy's -p (log p + H).
-            logits, factor = _logits(hidden, weight, divisors, chunk), row_grad[chunk]
-            if row_entropy_grad is not None:
-                factor = factor + row_entropy_grad[chunk] * logits.log_softmax(1).add_(entropy[chunk, None])
-            logits_grad = logits.softmax(1).mul_(-factor)
-            del logits  # lets the next chunk reuse its memory
-            logits_grad.index_put_((local_rows, targets[inside]), grad[inside], accumulate=True)
+            factor = row_grad
+            if entropy_grad is not None:
+                factor = factor - entropy_grad[:, None] * slopes * (logprobs + entropy)
+            logits_grad = logprobs.exp_().mul_(factor).index_put_(places, grad[inside], accumulate=True)
+            logits_grad = logits_grad if flattening is None else logits_grad.mul_(flattening)
+            if bias_grad is not None:
+                bias_grad[tokens] = logits_grad.sum(0)
             logits_grad = logits_grad.to(hidden.dtype)
-            hidden_grad[chunk] = logits_grad if weight is None else logits_grad @ weight
+            if weight is None:
+                hidden_grad[:, tokens] = logits_grad
+            else:
+                hidden_grad += logits_grad @ weight[tokens]
             if weight_grad is not None:
-                weight_grad.addmm_(logits_grad.T, hidden[chunk])
-        return hidden_grad, weight_grad, None, None, None
-
-
-def _logits(hidden: Tensor, weight: Tensor | None, divisors: Tensor | None, chunk: slice) -> Tensor:
-    logits = (hidden[chunk].clamp(min=_MIN_LOGIT) if weight is None else hidden[chunk] @ weight.T).float()
-    return logits if divisors is None else logits.div_(divisors[chunk])
-
-
-def _chunks(hidden: Tensor, weight: Tensor | None, rows: Tensor) -> list[tuple[slice, Tensor, Tensor]]:
-    """Split the rows. Each chunk comes with the targets that belong to it, and their rows within it."""
-    vocabulary = hidden.shape[1] if weight is None else len(weight)
-    size = max(128, _CHUNK_LOGITS // vocabulary // 32 * 32)
-    chunks = []
-    for start in range(0, len(hidden), size):
-        inside = ((rows >= start) & (rows < start + size)).nonzero()[:, 0]
-        chunks.append((slice(start, start + size), inside, rows[inside] - start))
-    return chunks
+                torch.mm(logits_grad.T, hidden, out=weight_grad[tokens])
+        return hidden_grad, weight_grad, bias_grad, None, None, None, None

@@ -1,6 +1,7 @@
 """Spread a model over ranks: tensor parallelism inside each layer, and FSDP2 across the rest."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -13,17 +14,10 @@ from torch.nn import Module, Parameter
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from forge.models.loading import check_tensor_parallel
+from forge.models.reader import WeightReader
+from forge.models.tensor_parallel import SplitPlan, split_plan
 from forge.training.config import ParallelismConfig
-
-# transformers' own plan also covers the per-head norms, but it sums their accumulated gradient again with
-# every micro-batch. `Sharding.finish_gradients` sums it once.
-_PLAN = {
-    **{f"model.layers.*.self_attn.{name}_proj": "colwise" for name in "qkv"},
-    **{f"model.layers.*.mlp.{name}_proj": "colwise" for name in ("gate", "up")},
-    "model.layers.*.self_attn.o_proj": "rowwise",
-    "model.layers.*.mlp.down_proj": "rowwise",
-}
+from forge.weights.shards import local_boxes
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -34,6 +28,11 @@ def layers_of(module: Module) -> list[Module]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
+def _stored_name(name: str) -> str:
+    """A weight's name before peft wrapped its layer."""
+    return name.replace(".base_layer.", ".")
+
+
 class Sharding:
     """This process's place among the ranks. With one rank, every method is trivial."""
 
@@ -41,7 +40,7 @@ class Sharding:
         self.ranks, self.rank = ranks, dist.get_rank() if ranks > 1 else 0
         self.tp = config.tensor_parallel_degree
         self.dp = ranks // self.tp
-        self._config, self._device = config, device
+        self._config, self._device, self._plan = config, device, SplitPlan()
         if ranks > 1:
             self._mesh = init_device_mesh(device.type, (self.dp, self.tp), mesh_dim_names=("dp", "tp"))
 
@@ -59,39 +58,45 @@ class Sharding:
             dist.all_gather_object(problems, problem)
         return next(filter(None, problems), None)
 
-    def place(self, root: Any, dtype: torch.dtype, fp32: set[Parameter]) -> None:
-        """Cast, shard and move a layer at a time, so that no rank ever holds the whole model in fp32.
+    def place(self, root: Any, reader: WeightReader) -> None:
+        """Shard `root.model`, the reader's empty model, and only then read this rank's part of it."""
+        model = root.model
+        is_trained = any(parameter.requires_grad for parameter in model.parameters())
+        fp32 = {p for name, p in model.named_parameters() if _stored_name(name) in reader.fp32_weights}
+        for parameter in model.parameters():
+            # FSDP2 keeps a layer's frozen and trained parameters in one dtype.
+            is_master = parameter.requires_grad or (is_trained and self.ranks > 1)
+            dtype = torch.float32 if is_master or parameter in fp32 else reader.dtype
+            torch.utils.swap_tensors(
+                parameter, Parameter(parameter.detach().to(dtype), parameter.requires_grad)
+            )
+        if self.ranks > 1:
+            self._shard(root, reader.dtype, fp32)
 
-        `root.model` is the transformers model. It computes in `dtype`, except for the `fp32` parameters.
-        """
-        check_tensor_parallel(root.model.config, self.tp, "parallelism.tensor_parallel_degree")
-        is_trained = any(parameter.requires_grad for parameter in root.parameters())
+        unread = {name: parameter for name, parameter in model.named_parameters() if parameter.is_meta}
+        for parameter in unread.values():
+            empty = torch.empty_like(parameter, device=self._device)
+            torch.utils.swap_tensors(parameter, Parameter(empty, parameter.requires_grad))
+        root.to(self._device)  # moves the buffers, and shows FSDP2 its parameters' new memory
+        for name in unread:
+            for (start, _), part in local_boxes(name, model.get_parameter(name)).items():
+                reader.read_into(part, _stored_name(name), start)
 
-        def cast(module: Module) -> None:
-            # Unlike `Module.to`, this leaves buffers alone: rotary frequencies need their precision.
-            for parameter in module.parameters():
-                # FSDP2 keeps a layer's frozen and trained parameters in one dtype.
-                is_master = parameter.requires_grad or (is_trained and self.ranks > 1)
-                stored = torch.float32 if is_master or parameter in fp32 else dtype
-                if parameter.dtype != stored:
-                    replacement = Parameter(parameter.detach().to(stored), parameter.requires_grad)
-                    torch.utils.swap_tensors(parameter, replacement)
-
-        if self.ranks == 1:
-            cast(root.to(self._device))
-            return
+    def _shard(self, root: Any, dtype: torch.dtype, fp32: set[Parameter]) -> None:
+        # A layer's inputs aren't cast: some families hand it their rotary angles or residual in fp32.
+        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # FSDP2 computes a whole layer in one dtype, so every rank keeps the few small fp32 parameters whole.
+        shard = functools.partial(fully_shard, mp_policy=policy, ignored_params=fp32)
         if self.tp > 1:
             from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
-            apply_tensor_parallelism(root.model, self._mesh["tp"], _PLAN)
-        # FSDP2 computes a whole layer in one dtype, so every rank keeps these few small parameters whole.
-        for parameter in fp32:
-            parameter.data = parameter.data.to(self._device)
-        # A layer's inputs aren't cast: some families hand it their rotary angles or residual in fp32.
-        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in [*layers_of(root), root]:
-            cast(module)
-            fully_shard(module, mesh=self._mesh["dp"], mp_policy=policy, ignored_params=fp32)
+            self._plan = split_plan(root.model, self.tp, "parallelism.tensor_parallel_degree")
+            apply_tensor_parallelism(root.model, self._mesh["tp"], self._plan.styles)
+            all_ranks = init_device_mesh(self._device.type, (self.ranks,))
+            for name in self._plan.experts:
+                shard(root.model.get_submodule(name), mesh=all_ranks)
+        for module in [*reversed(layers_of(root)), root]:
+            shard(module, mesh=self._mesh["dp"])
 
     def wrap_layers(self, root: Module) -> None:
         """Apply `compile` and `activation_checkpointing` to each layer."""
@@ -117,11 +122,11 @@ class Sharding:
             if parameter.grad is None:
                 continue
             flat = local(parameter.grad).view(-1)
-            if self.tp > 1 and name.endswith(("q_norm.weight", "k_norm.weight")):
+            if name in self._plan.partial:
                 dist.all_reduce(flat, group=self._mesh["tp"].get_group())
-            sharded_ways = sum(not p.is_replicate() for p in getattr(parameter.grad, "placements", ()))
-            # FSDP2 alone leaves a copy on each tensor-parallel rank.
-            copies = self.ranks if is_whole else 1 if sharded_ways > 1 else self.tp
+            placements = enumerate(getattr(parameter.grad, "placements", ()))
+            mesh: Any = getattr(parameter.grad, "device_mesh", None)
+            copies = self.ranks // math.prod(mesh.size(dim) for dim, p in placements if not p.is_replicate())
             squares += sum(torch.dot(part, part) for part in flat.split(1 << 20)) / copies
         if self.ranks > 1:
             dist.all_reduce(squares)

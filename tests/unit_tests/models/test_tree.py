@@ -1,27 +1,111 @@
 import random
 
+import numpy as np
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention.flex_attention import create_mask, flex_attention
 
-from forge.models.tree import PrefixTree, TreeAttention
+from forge.models.attention import AncestorMask, Window, attend, attend_with_flex
+from forge.models.tree import PrefixTree
+
+CPU = torch.device("cpu")
+WINDOWS = [None, Window(5), Window(700), Window(96, chunked=True)]
+
+
+def random_tree(seed, preamble=0):
+    rng = random.Random(seed)
+    lengths = [rng.choice([1, 3, 8, 200]) for _ in range(rng.randint(1, 9))]
+    sequences = [[7] * rng.choice([0, preamble]) + [rng.randrange(2) for _ in range(n)] for n in lengths]
+    sequences += [[7] * preamble + [9] * 300, [7] * (preamble // 2) + [9] * 500] if preamble else []
+    return sequences, PrefixTree(sequences, pad_to=8)
+
+
+def dense_mask(tree, window):
+    """[query, key], from the paths alone. Padding sees itself."""
+    mask = torch.eye(len(tree.tokens), dtype=torch.bool)
+    for path in map(torch.from_numpy, tree.paths):
+        query, key = torch.arange(len(path))[:, None], torch.arange(len(path))
+        sees = key <= query
+        if window:
+            sees &= query // window.size == key // window.size if window.chunked else query - key < window.size
+        mask[path[:, None], path] = sees
+    return mask
+
+
+def dense_attention(query, key, value, mask, softcap, sinks):
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = torch.einsum("qhc,khc->hqk", query, key) * 0.4
+    scores = (softcap * (scores / softcap).tanh() if softcap else scores).masked_fill(~mask, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], 2)
+    return torch.einsum("hqk,khc->qhc", scores.softmax(2)[..., : len(key)], value)
+
+
+def random_inputs(seed, nodes, value_channels=8):
+    generator = torch.Generator().manual_seed(seed)
+    shapes = [(nodes, 4, 8), (nodes, 2, 8), (nodes, 2, value_channels), (4,)]
+    return [torch.randn(shape, generator=generator).requires_grad_() for shape in shapes]
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_tree_is_its_sequences_with_each_prefix_once(seed):
-    rng = random.Random(seed)
-    sequences = [
-        [rng.randrange(2) for _ in range(rng.choice([1, 3, 8, 200]))] for _ in range(rng.randint(1, 9))
-    ]
-    tree = PrefixTree(sequences, pad_to=8)
+    sequences, tree = random_tree(seed)
     prefixes = {tuple(sequence[: i + 1]) for sequence in sequences for i in range(len(sequence))}
     assert len(tree.tokens) == -(-len(prefixes) // 8) * 8
-
-    generator = torch.Generator().manual_seed(seed)
-    query, key, value = (torch.randn(len(tree.tokens), heads, 8, generator=generator) for heads in (4, 2, 2))
-    output = TreeAttention(tree, 2, torch.float32, torch.device("cpu"))(query, key, value)
     for sequence, path in zip(sequences, tree.paths, strict=True):
         assert [(tree.positions[node], tree.tokens[node]) for node in path] == list(enumerate(sequence))
-        alone = (x[path].transpose(0, 1) for x in (query, key, value))
-        expected = scaled_dot_product_attention(*alone, is_causal=True, enable_gqa=True).transpose(0, 1)
-        torch.testing.assert_close(output[path], expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_attention_and_its_gradient_equal_dense_ones(seed):
+    tree, window = random_tree(seed, preamble=700 * (seed in (0, 2, 4, 7)))[1], WINDOWS[seed % 4]
+    *inputs, sinks = random_inputs(seed, len(tree.tokens), value_channels=[8, 4, 12][seed % 3])
+    softcap, sinks = [None, 1.5][seed // 4 == 1], sinks if seed % 3 != 2 else None
+    mask = AncestorMask(tree.ends, np.array(tree.positions), CPU, window)
+    results = []
+    for output in (
+        attend(*inputs, mask, 0.4, softcap, sinks),
+        dense_attention(*inputs, dense_mask(tree, window), softcap, sinks),
+    ):
+        leaves = inputs if sinks is None else [*inputs, sinks]
+        results.append([output, *torch.autograd.grad(output.sin().sum(), leaves)])
+    torch.testing.assert_close(*results, atol=5e-5, rtol=1e-3)
+
+
+def test_the_masks_of_a_long_sample_grow_linearly():
+    def masked_scores(length):
+        tiles = AncestorMask(np.full(length, length), np.arange(length), CPU).tiles
+        return sum(tile.hidden.numel() for _, row in tiles for tile in row if tile.hidden is not None)
+
+    assert masked_scores(65536) <= 2 * masked_scores(32768) < 2 * 32768 * 300
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+def test_flex_attention_is_told_of_exactly_the_visible_scores(window):
+    tree = random_tree(1, preamble=700)[1]
+    blocks = AncestorMask(tree.ends, np.array(tree.positions), CPU, window).block_mask
+    size, nodes = blocks.shape[-1], len(tree.tokens)
+
+    def spread(counts, indices):
+        listed = torch.arange(indices.shape[-1]) < counts[0, 0, :, None]
+        dense = torch.zeros_like(listed).scatter(1, indices[0, 0].long(), listed)
+        return dense.repeat_interleave(128, 0).repeat_interleave(128, 1)
+
+    partial = spread(blocks.kv_num_blocks, blocks.kv_indices)
+    full = spread(blocks.full_kv_num_blocks, blocks.full_kv_indices)
+    visible = full | (partial & create_mask(blocks.mask_mod, 1, 1, size, size, CPU)[0, 0])
+    assert torch.equal(visible[:nodes, :nodes], dense_mask(tree, window))
+    assert not (full & partial).any() and visible.any(1).all() and not visible[:nodes, nodes:].any()
+    assert full.any() or window.size < 128
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@torch.no_grad()
+def test_flex_attention_equals_dense_attention():
+    tree = random_tree(3)[1]
+    *inputs, sinks = (x.detach() for x in random_inputs(0, len(tree.tokens)))
+    mask = AncestorMask(tree.ends, np.array(tree.positions), CPU, Window(5))
+    for extras in [(None, None), (1.5, sinks)]:
+        expected = dense_attention(*inputs, dense_mask(tree, Window(5)), *extras)
+        torch.testing.assert_close(attend_with_flex(flex_attention, *inputs, mask, 0.4, *extras), expected)

@@ -14,7 +14,7 @@ from forge.errors import ConfigError, DataError, TrainingError
 from forge.rl.losses import StepTotals
 from forge.training.config import TrainerConfig
 from forge.training.engine import TrainingEngine
-from forge.training.forward import pack
+from forge.training.batching import pack
 from forge.types import Episode
 from forge.util.schema import parse
 from tests import oracle

@@ -1,0 +1,47 @@
+"""What differs between model families. Nearly all of it is read from transformers; the table has the rest."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+NO_PREFIX_TREE = {
+    # Only what a short probe can't notice belongs here.
+    "llama4_text": "it scales attention by a token's index in the batch, from 8,192 on",
+}
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+
+
+def why_no_prefix_tree(model: Any) -> str | None:
+    """Why a model's sequences can't share their prefixes, if that shows without running it."""
+    config, decoder = model.config.get_text_config(), model.get_decoder()
+    if (
+        getattr(decoder, "_is_stateful", False)
+        or not _ATTENTION_LAYERS.issuperset(getattr(config, "layer_types", None) or ())
+        or any(isinstance(module, torch.nn.Conv1d) for module in decoder.modules())
+    ):
+        return "it has layers that do more than attend"
+    if "position_ids" not in inspect.signature(decoder.forward).parameters:
+        return "it takes no positions"
+    return NO_PREFIX_TREE.get(config.model_type)
+
+
+def rotary_switch(config: Any) -> int | None:
+    """The length beyond which a model changes the rotary frequencies of its whole batch, if there is one."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
+def tower_weights(model: Any) -> set[str]:
+    """The names of the weights that a multimodal model needs only for other things than text."""
+    if model.config.get_text_config() is model.config:
+        return set()
+    parts = filter(None, (model.get_decoder(), model.get_output_embeddings()))
+    text = {id(tensor) for part in parts for tensor in _tensors(part)}
+    return {name for name, tensor in model.state_dict(keep_vars=True).items() if id(tensor) not in text}
+
+
+def _tensors(module: torch.nn.Module) -> Iterator[torch.Tensor]:
+    yield from module.parameters()
+    yield from module.buffers()

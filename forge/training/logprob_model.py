@@ -1,0 +1,233 @@
+"""Run any transformers model for log-probabilities, on the fastest path that agrees with its own."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from forge.models.attention import AncestorMask, Window, attend
+from forge.models.families import why_no_prefix_tree
+from forge.models.tree import PrefixTree
+from forge.training.batching import MicroBatch
+from forge.training.head import Head, head_logprobs
+
+_PAD_TO = 32  # matmul kernels are generated per shape, so few shapes are better
+# The second comes after the first in the tree, so it goes wrong if it sees its sibling or counts its nodes.
+_PROBE = [[11, 48, 85, 22, 59, 96, 33, 70, 17, 54, 91, 28], [11, 48, 85, 65, 12, 49, 86, 23, 60, 97]]
+
+
+class Path(NamedTuple):
+    """How a model is run. With everything off, that is as transformers runs it, on padded rows."""
+
+    prefix_tree: bool = False
+    lean_attention: bool = False
+    """Forge's attention, whose memory is linear in length. A prefix tree needs it."""
+    chunked_head: bool = False
+
+
+class LogprobModel(torch.nn.Module):
+    """A language model that returns, for each of a micro-batch's targets, its log-probability and entropy.
+
+    It is a module so that FSDP2 gathers the output head for the whole of `forward`.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.path = model, Path()
+        self._own_attention = model.config.get_text_config()._attn_implementation
+        self._scale_and_softcap: tuple[float, float | None] = (1.0, None)
+        for module in model.modules():
+            if _is_gated_mlp(module):
+                module.forward = types.MethodType(_recomputing_mlp, module)
+
+    def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        hidden, paths = self._run(batch.sequences, batch.device)
+        rows = batch.predicting(paths)[batch.positions]
+        return head_logprobs(hidden, self._head(), rows, batch.targets, batch.temperatures)
+
+    @torch.no_grad()
+    def choose_path(self, device: torch.device, agree: Callable[[str | None], str | None]) -> list[str]:
+        """Try the fast paths against transformers on a few tokens, and keep those that give its logits.
+
+        Returns a notice for each that doesn't. `agree` turns any rank's problem into that of all.
+        """
+        size = self.model.get_input_embeddings().weight.shape[0]
+        sequences, notices = [[token % size for token in tokens] for tokens in _PROBE], []
+        tokens = torch.tensor(sequences[-1:], device=device)
+
+        def works(attempt: Callable[[], str | None], cost: str) -> bool:
+            try:
+                problem = attempt()
+            except Exception as error:  # a family's own code may raise anything on what it doesn't expect
+                problem = f"{type(error).__name__}: {error}".partition("\n")[0]
+            if problem := agree(problem):
+                notices.append(f"{cost} ({problem})")
+            return not problem
+
+        head, inputs = self.model.get_output_embeddings(), []
+        with _hooked(head and head.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))):
+            expected = self._call(tokens)[0].float().clamp(min=-1e9)
+        is_fp32 = self.model.get_input_embeddings().weight.dtype == torch.float32
+
+        def chunk_the_head() -> str | None:
+            if type(head) is not torch.nn.Linear:
+                return "its output head isn't one linear layer"
+            self._scale_and_softcap = self._measure_scale_and_softcap(tokens[:, :2])
+            logits = Head(head.weight, head.bias, *self._scale_and_softcap).logits(inputs[0][0])
+            error = (logits - expected).abs().max() / expected.abs().max()
+            return _difference(error, expected, 1e-4 if is_fp32 else 0.03)
+
+        def take(path: Path) -> str | None:
+            if not self.model._can_set_attn_implementation() or self._own_attention not in _FALLBACKS:
+                return "it doesn't use transformers' attention interface"
+            self._set_path(path)
+            hidden, paths = self._run(sequences, device)
+            logits = self._head().logits(hidden[torch.from_numpy(paths[-1]).to(device)].to(inputs_dtype))
+            errors = (logits - expected).abs().mean(1) / expected.std(1)
+            # The median, since rounding may send a token to another expert.
+            return _difference(errors.quantile(0.5), expected, 1e-3 if is_fp32 else 0.15)
+
+        chunked = works(chunk_the_head, "holds all its logits at once")
+        inputs_dtype = head.weight.dtype if chunked else torch.float32
+        tree, rows = (functools.partial(take, Path(as_tree, True, chunked)) for as_tree in (True, False))
+        has_tree = not why_no_prefix_tree(self.model) and works(
+            tree, "computes a shared prompt for each sample"
+        )
+        if not has_tree and not works(rows, "may need memory that grows with the square of the length"):
+            self._set_path(Path(chunked_head=chunked))
+        return notices
+
+    def _set_path(self, path: Path) -> None:
+        if path.lean_attention != self.path.lean_attention:
+            self.model.set_attn_implementation("forge_" * path.lean_attention + self._own_attention)
+        self.path = path
+
+    def _measure_scale_and_softcap(self, tokens: Tensor) -> tuple[float, float | None]:
+        """See what the model makes of a tiny and a huge output of its head."""
+        tiny, huge = 2.0**-20, 2.0**60
+        outputs = torch.tensor([[[tiny, huge]]], device=tokens.device)
+        with _hooked(self.model.get_output_embeddings().register_forward_hook(lambda *_: outputs)):
+            small, large = self._call(tokens).flatten().tolist()
+        return small / tiny, large if large < huge * small else None
+
+    def _head(self) -> Head:
+        linear = self.model.get_output_embeddings()
+        return (
+            Head(linear.weight, linear.bias, *self._scale_and_softcap) if self.path.chunked_head else Head()
+        )
+
+    def _run(self, sequences: list[list[int]], device: torch.device) -> tuple[Tensor, list[np.ndarray]]:
+        """Return what goes into the head as [node, channel], and each sequence's nodes."""
+        options = {}
+        if self.path.prefix_tree:
+            tree = PrefixTree(sequences, _PAD_TO)
+            rows, paths, ends, positions = [tree.tokens], tree.paths, tree.ends, np.array(tree.positions)
+            options["position_ids"] = torch.from_numpy(positions)[None].to(device)
+        else:  # each row is a tree of one branch, with its padding at the end, where no token looks
+            width = max(map(len, sequences))
+            rows = [sequence + [0] * (width - len(sequence)) for sequence in sequences]
+            paths = [row * width + np.arange(len(sequence)) for row, sequence in enumerate(sequences)]
+            row_of, positions = np.divmod(np.arange(len(rows) * width), width)
+            ends = (row_of + 1) * width
+
+        inputs = []
+
+        def skip_head(head: Any, args: tuple[Tensor]) -> Tensor:
+            inputs.append(args[0])
+            return args[0][:, :0].detach()
+
+        head = self.model.get_output_embeddings()
+        token = _masks.set(functools.cache(functools.partial(AncestorMask, ends, positions, device)))
+        try:
+            with _hooked(self.path.chunked_head and head.register_forward_pre_hook(skip_head)):
+                logits = self._call(torch.tensor(rows, device=device), **options)
+        finally:
+            _masks.reset(token)
+        return (inputs.pop() if inputs else logits).flatten(0, 1), paths
+
+    def _call(self, tokens: Tensor, **options: Any) -> Tensor:
+        # Without a mask, transformers takes a jump in the positions for the start of another sequence.
+        return self.model(tokens, attention_mask=torch.ones_like(tokens), use_cache=False, **options).logits
+
+
+def _difference(error: Tensor, expected: Tensor, tolerance: float) -> str | None:
+    """Judge a relative error. Logits that are all equal or not finite are no evidence against a path."""
+    if error <= tolerance or not expected.std(1).min() > 0:
+        return None
+    return f"its logits would differ by {error.item():.1%}"
+
+
+@contextmanager
+def _hooked(handle: Any) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        if handle:
+            handle.remove()
+
+
+def _is_gated_mlp(module: torch.nn.Module) -> bool:
+    """Whether a module's code is that of Llama's MLP, which most families repeat under their own name."""
+    code, llamas = getattr(type(module).forward, "__code__", None), LlamaMLP.forward.__code__
+    return code is not None and (code.co_code, code.co_names) == (llamas.co_code, llamas.co_names)
+
+
+def _recomputing_mlp(mlp: Any, x: Tensor) -> Tensor:
+    """Run a gated MLP without keeping its activation, which is a quarter of a layer's and cheap to redo."""
+
+    def activate(gate: Tensor, up: Tensor) -> Tensor:
+        return mlp.down_proj(mlp.act_fn(gate) * up)
+
+    return checkpoint(
+        activate, mlp.gate_proj(x), mlp.up_proj(x), use_reentrant=False, preserve_rng_state=False
+    )
+
+
+# transformers asks for one mask for each kind of layer, and hands it to those layers' attention. So the tree
+# reaches every family's attention as its mask. Outside `_run` both are transformers' own, and users can
+# still call the model.
+
+_FALLBACKS = ("sdpa", "eager")
+_masks: ContextVar[Callable[[Window | None], AncestorMask] | None] = ContextVar("masks", default=None)
+
+
+def _make_mask(fallback: str, **request: Any) -> Any:
+    if not (make := _masks.get()):
+        return AttentionMaskInterface()[fallback](**request)
+
+    def sees(query: int, key: int) -> bool:
+        return bool(request["mask_function"](*torch.tensor([0, 0, query, key])))
+
+    if request.get("use_vmap") or sees(0, 1):
+        raise NotImplementedError("its mask is more than a causal window")
+    size = request.get("local_size")
+    return make(Window(size, chunked=not sees(size, size - 1)) if size else None)
+
+
+@torch.compiler.disable
+def _attend(
+    fallback: str, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    if not isinstance(mask, AncestorMask) and not _masks.get():
+        eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+        return AttentionInterface().get(fallback, eager)(module, query, key, value, mask, **options)
+    if not isinstance(mask, AncestorMask) or options.get("position_bias") is not None:
+        raise NotImplementedError("it makes a mask of its own")
+    nodes = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    output = attend(*nodes, mask, options.get("scaling"), options.get("softcap"), options.get("s_aux"))
+    return output.unflatten(0, (len(query), -1)), None
+
+
+for _name in _FALLBACKS:
+    AttentionInterface.register(f"forge_{_name}", functools.partial(_attend, _name))
+    AttentionMaskInterface.register(f"forge_{_name}", functools.partial(_make_mask, _name))
