@@ -1,45 +1,166 @@
-"""A rough account of the memory that each process of a run needs. docs/scaling.md explains the terms."""
+"""The memory that each process of a run needs at its peak, and whether this host has it.
 
+docs/scaling.md explains the terms.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import psutil
 import torch
 
+from forge.errors import ConfigError
 from forge.harness.config import RunConfig
-from forge.models.loading import compute_dtype, load_skeleton, supports_prefix_tree
+from forge.models.loading import compute_dtype, context_length, load_skeleton
 from forge.models.resolve import resolve_model
+from forge.training.config import TrainerConfig
+from forge.training.head import chunk_width
+from forge.training.parallel import layers_of
+from forge.util.device import get_device_name, get_torch_device
 
 _LIBRARIES = 0.5e9
 
 
-def estimate_memory(config: RunConfig, prompt_tokens: int) -> dict[str, float]:
+class _Shape:
+    """The sizes of a model that its memory depends on. Widths are a layer's, as means over the layers."""
+
+    def __init__(self, model: Any) -> None:
+        decoder = model.get_decoder()
+        layers = layers_of(decoder) or [decoder]
+        self.layers, self.weights = len(layers), model.num_parameters()
+        self.vocabulary, self.width = model.get_input_embeddings().weight.shape
+        self.largest_layer = max(sum(p.numel() for p in layer.parameters()) for layer in layers)
+        self.outside_layers = self.weights - sum(p.numel() for x in layers_of(model) for p in x.parameters())
+        weights = {f"{i}.{name}": p for i, layer in enumerate(layers) for name, p in layer.named_parameters()}
+        self.adapted = sum(sum(p.shape) for p in weights.values() if p.ndim == 2)
+        """The size of LoRA's matrices at rank 1."""
+        self.has_head_norms = any("q_norm" in name for name in weights)
+
+        def total(ending: str, dim: int) -> float:
+            return sum(p.shape[dim] for name, p in weights.items() if name.endswith(ending)) / self.layers
+
+        text = model.config.get_text_config()
+        chosen = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 0
+        self.queries = total("q_proj.weight", 0) or self.width
+        self.keys = total("k_proj.weight", 0) or self.width
+        # An expert keeps its activation and its own copies of a token, which a dense MLP doesn't.
+        experts = chosen * (total("experts.down_proj", 1) + 2 * total("experts.down_proj", 2))
+        self.mlp = (total("down_proj.weight", 1) + experts) or 4 * self.width
+
+
+def estimate_memory(config: RunConfig, longest_prompt: int) -> dict[str, float]:
     """Bytes for one rank of each mesh, on its GPU if it has one."""
     trainer, args, meshes = config.trainer, config.policy.engine_args, config.meshes
     model = load_skeleton(resolve_model(trainer.initial_model, weights=False), trainer.trust_remote_code)
-    shape = model.config.get_text_config()
-    weights, layers, width = model.num_parameters(), shape.num_hidden_layers, shape.hidden_size
-    new_tokens = config.policy.sampling_params.max_tokens
+    shape, new_tokens = _Shape(model), config.policy.sampling_params.max_tokens
+    tokens = max(trainer.micro_batch_tokens, min(longest_prompt + new_tokens, context_length(model.config)))
 
     def itemsize(dtype: str, mesh: str) -> int:
         on_gpu = meshes[mesh].with_gpus and dtype == "auto"  # this machine may have no GPU to ask
         return 2 if on_gpu else compute_dtype(dtype, torch.device("cpu")).itemsize
 
-    heads = getattr(shape, "num_key_value_heads", None) or shape.num_attention_heads
-    channels = getattr(shape, "head_dim", None) or width // shape.num_attention_heads
     prompts = config.prompts_per_step * (config.max_policy_age + 1) / meshes["policy"].num_replicas
-    cached = prompts * (prompt_tokens + config.group_size * new_tokens) * 2 * layers * heads * channels
+    cached = prompts * (longest_prompt + config.group_size * new_tokens) * 2 * shape.layers * shape.keys
     sampling = itemsize(args.dtype, "policy") / args.tensor_parallel_size
-    sizes = {"policy": weights * sampling + min(cached * sampling, args.kv_cache_memory_bytes)}
+    sizes = {"policy": shape.weights * sampling + min(cached * sampling, args.kv_cache_memory_bytes)}
 
-    size, ranks = itemsize(trainer.dtype, "trainer"), meshes["trainer"].world_size
-    if trainer.lora:
-        state = weights * (size if ranks == 1 else 4)
-    else:  # masters, gradients and two moments in fp32, and on one rank a copy to compute with
-        state = weights * (16 + (size if ranks == 1 and size < 4 else 0))
-    per_layer = 12 * width + 2 * (getattr(shape, "intermediate_size", None) or 4 * width)
-    kept = layers * width + per_layer if trainer.parallelism.activation_checkpointing else layers * per_layer
-    tokens = max(trainer.micro_batch_tokens, prompt_tokens + new_tokens)
-    logits = (
-        0 if supports_prefix_tree(model.config) else tokens * shape.vocab_size * (size + 12)
-    )  # and three fp32 copies
-    sizes["trainer"] = state / ranks + tokens * kept * size + logits
+    mesh = meshes["trainer"]
+    size = itemsize(trainer.dtype, "trainer")
+    sizes["trainer"] = _trainer_bytes(shape, trainer, mesh.world_size, tokens, size, not mesh.with_gpus)
     if "reference" in meshes:
-        sizes["reference"] = (weights / meshes["reference"].world_size + tokens * per_layer) * size
+        ranks = meshes["reference"].world_size
+        gathered = shape.outside_layers + 3 * shape.largest_layer if ranks > 1 else 0
+        activations = tokens * (6 * shape.width + 3 * shape.mlp)
+        sizes["reference"] = (shape.weights / ranks + gathered + activations) * itemsize(
+            trainer.dtype, "reference"
+        )
     return {name: size + _LIBRARIES for name, size in sizes.items()}
+
+
+def _trainer_bytes(
+    shape: _Shape, config: TrainerConfig, ranks: int, tokens: int, size: int, on_cpu: bool
+) -> float:
+    """What a trainer always holds, and the most that a backward pass adds. A number has `size` bytes."""
+    tp, lora = config.parallelism.tensor_parallel_degree, config.lora
+    width, queries, keys, mlp = shape.width, shape.queries / tp, shape.keys / tp, shape.mlp / tp
+    layer, ends = shape.largest_layer / tp, shape.outside_layers
+
+    # Master weights, gradients and two moments in fp32, and on one rank a copy to compute with.
+    trained = shape.adapted * lora.r if lora else shape.weights
+    state = trained * (16 + (size if ranks == 1 and size < 4 else 0)) / ranks
+    if lora:
+        state += shape.weights * (size if ranks == 1 else 4 / ranks)
+    if ranks > 1:  # the embeddings and the head are whole throughout, and never split by tensor parallelism
+        state += ends * (size + 16 * (tp - 1) / ranks)
+
+    # A norm keeps its input in fp32 and, to train its weight, its result too.
+    normed = 2 * width + (queries + keys) * shape.has_head_norms
+    kept = normed * (4 if lora else 4 + size) + 2 * size * (width + queries + keys + mlp)
+    kept = kept * tokens
+    recomputes = config.parallelism.activation_checkpointing
+    activations = shape.layers * (tokens * width * size if recomputes else kept)
+    head_gradient = 0 if lora else shape.vocabulary * width * size
+    logits = tokens * min(shape.vocabulary, chunk_width(tokens, on_cpu))
+
+    in_head = head_gradient + 16 * logits + tokens * width * (8 + 5 * size)
+    in_layer = kept * recomputes + tokens * size * (3 * mlp + 2 * width)
+    at_end = head_gradient
+    if ranks > 1:  # layers being gathered and gradients being reduced, which FSDP2 does in fp32
+        in_layer += head_gradient + layer * (2 * size if lora else 3 * size + 4)
+        at_end = 0 if lora else ends * (size + 4)
+    return state + max(activations + max(in_head, in_layer), at_end)
+
+
+def check_fits(config: RunConfig, sizes: dict[str, float]) -> None:
+    """Raise if meshes of these `sizes` can't fit this host's cards or memory. Others aren't known yet."""
+    meshes = {name: mesh for name, mesh in config.meshes.items() if name in sizes and not mesh.hosts}
+    cards: dict[tuple[str | None, str | None], dict[str, float]] = defaultdict(dict)
+    host = {}
+    for name, mesh in meshes.items():
+        if mesh.with_gpus:
+            cards[mesh.gpu_group, None if mesh.gpu_group else name][name] = sizes[name]
+        else:
+            host[name] = sizes[name] * mesh.world_size * mesh.num_replicas
+    _check_room(config, host, psutil.virtual_memory().total, "this host")
+    if cards and get_device_name() != "cpu":
+        gpus = get_torch_device()
+        largest = max(gpus.get_device_properties(i).total_memory for i in range(gpus.device_count()))
+        for sharing in cards.values():
+            _check_room(config, sharing, largest, "a GPU here")
+
+
+def _check_room(config: RunConfig, needs: dict[str, float], room: float, place: str) -> None:
+    if sum(needs.values()) <= room:
+        return
+    parts = " and ".join(f"{size / 1e9:.1f} GB for the {name}" for name, size in needs.items())
+    largest = max(needs, key=needs.__getitem__)
+    remedies = _remedies(config, largest)
+    if len(needs) > 1 and config.meshes[largest].with_gpus:
+        remedies.insert(0, "unset gpu_group, so that each has its own GPUs")
+    raise ConfigError(
+        f"The run needs about {parts}, but {place} has {room / 1e9:.1f} GB. To make it fit, "
+        f"{', or '.join([*remedies, 'choose a smaller model'])}."
+    )
+
+
+def _remedies(config: RunConfig, name: str) -> list[str]:
+    """The settings that would shrink a mesh and aren't in use yet. More ranks help only with more cards."""
+    trainer, on_gpus = config.trainer, config.meshes[name].with_gpus
+    new_tokens = config.policy.sampling_params.max_tokens
+    recomputes = trainer.parallelism.activation_checkpointing
+    remedies = {
+        "policy": {
+            "raise policy.engine_args.tensor_parallel_size and services.policy.procs": on_gpus,
+            "lower policy.engine_args.kv_cache_memory_bytes": True,
+            "lower services.policy.num_replicas": not on_gpus and config.meshes["policy"].num_replicas > 1,
+        },
+        "trainer": {
+            "set trainer.parallelism.activation_checkpointing": not recomputes,
+            "raise actors.trainer.procs": on_gpus,
+            "set trainer.lora": not trainer.lora,
+            "lower trainer.micro_batch_tokens": trainer.micro_batch_tokens > new_tokens,
+            "lower policy.sampling_params.max_tokens": trainer.micro_batch_tokens <= new_tokens,
+        },
+        "reference": {"raise services.reference.procs": on_gpus, "set trainer.loss.beta to 0": True},
+    }
+    return [remedy for remedy, applies in remedies.get(name, {}).items() if applies]

@@ -41,7 +41,7 @@ def split_plan(model: Any, size: int, key: str) -> SplitPlan:
     counts = {model.config.get_text_config().num_attention_heads} if given else set()
     for name, module in decoder.named_modules(prefix=prefix):
         style, parent_name = style_of(name), name.rpartition(".")[0]
-        if name.endswith(".experts") and not any(module.children()):
+        if name.endswith(".experts") and any(p.ndim == 3 for p in module.parameters(recurse=False)):
             plan.experts.append(name)
         elif module is decoder.get_input_embeddings() or style in (None, "embedding_rowwise"):
             continue

@@ -20,23 +20,39 @@ ROOT = Path(__file__).parents[2]
 QUICK = ["qwen3_5", "gemma4", "gpt_oss", "glm4_moe"]
 FAMILIES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in SUITE]
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
-_LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 8}
+_LATENT = {
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 8,
+}
 _OWN_HEADS = {"head_dim": ..., "num_key_value_heads": ...}
 OTHERS = {  # the settings, and whether the family gets the prefix tree and Forge's attention
     "granite": ({"logits_scaling": 4.0, "attention_multiplier": 0.3, "head_dim": ...}, True, True),
-    "gemma2": ({"sliding_window": 6, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}, True, True),
+    "gemma2": (
+        {"sliding_window": 6, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+        True,
+        True,
+    ),
     "cohere": ({"logit_scale": 0.5}, True, True),
     "gpt2": ({}, True, True),
     "gpt_neox": (_OWN_HEADS, True, True),
     "opt": (_OWN_HEADS | {"ffn_dim": 96, "word_embed_proj_dim": 32}, True, True),
     "mixtral": ({"num_local_experts": 12, "sliding_window": 6}, True, True),
     "deepseek_v3": (
-        _EXPERTS | _LATENT | {"head_dim": ..., "num_key_value_heads": 4, "first_k_dense_replace": 1}
+        _EXPERTS
+        | _LATENT
+        | {"head_dim": ..., "num_key_value_heads": 4, "first_k_dense_replace": 1}
         | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1},
         True,
         True,
     ),
-    "llama4_text": ({"attention_chunk_size": 8, "num_local_experts": 2, "intermediate_size_mlp": 96}, False, True),
+    "llama4_text": (
+        {"attention_chunk_size": 8, "num_local_experts": 2, "intermediate_size_mlp": 96},
+        False,
+        True,
+    ),
     "lfm2": ({"layer_types": ["conv", "full_attention"], "head_dim": ...}, False, True),
     "mamba": ({"state_size": 4, "intermediate_size": ...}, False, True),
     "falcon": (_OWN_HEADS, False, False),
@@ -52,7 +68,9 @@ def documented(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("layout", ["fsdp", pytest.param("lora", marks=pytest.mark.slow)], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "layout", ["fsdp", pytest.param("lora", marks=pytest.mark.slow)], ids=["full", "lora"]
+)
 def test_the_gradient_and_the_export_are_those_of_transformers(tiny_model, tmp_path, family, layout, capsys):
     folder = tiny_model(family)
     engine = engine_of(folder, **LAYOUTS[layout])
@@ -64,11 +82,15 @@ def test_the_gradient_and_the_export_are_those_of_transformers(tiny_model, tmp_p
         splits = check_tensor_parallel(load_model_config(folder), 2, "size") is None
     except ConfigError:
         splits = False
-    assert documented(family) == ["Prefix tree" if engine.path.prefix_tree else "Rows", "Yes" if splits else "No"]
+    assert documented(family) == [
+        "Prefix tree" if engine.path.prefix_tree else "Rows",
+        "Yes" if splits else "No",
+    ]
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=() if name in ("granite", "gemma2") else pytest.mark.slow) for name in OTHERS]
+    "family",
+    [pytest.param(name, marks=() if name in ("granite", "gemma2") else pytest.mark.slow) for name in OTHERS],
 )
 def test_other_families_need_no_line_of_their_own(tiny_model, family):
     settings, prefix_tree, lean_attention = OTHERS[family]
@@ -80,7 +102,10 @@ def test_other_families_need_no_line_of_their_own(tiny_model, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_in_bf16_the_path_and_the_dtypes_are_kept(tiny_model, family):
-    engine, model = engine_of(tiny_model(family), dtype="bfloat16"), load_model(tiny_model(family), torch.bfloat16)
+    engine, model = (
+        engine_of(tiny_model(family), dtype="bfloat16"),
+        load_model(tiny_model(family), torch.bfloat16),
+    )
     assert engine.path == (documented(family)[0] == "Prefix tree", True, True)
     kept = {name for name, parameter in model.named_parameters() if parameter.dtype == torch.float32}
     assert kept == engine.fp32_weights & dict(model.named_parameters()).keys()
@@ -130,7 +155,9 @@ def two_ranks(tiny_model, tmp_path_factory):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_two_ranks_give_the_same_gradient_and_export(two_ranks, tiny_model, family, layout):
     for rank in range(2):
-        outcome = json.loads((two_ranks / f"{Path(tiny_model(family)).name}-{layout}-{rank}.json").read_text())
+        outcome = json.loads(
+            (two_ranks / f"{Path(tiny_model(family)).name}-{layout}-{rank}.json").read_text()
+        )
         if layout == "tp" and documented(family)[1] == "No":
             assert "transformers has no plan" in outcome
         else:

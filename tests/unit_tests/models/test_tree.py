@@ -27,7 +27,9 @@ def dense_mask(tree, window):
         query, key = torch.arange(len(path))[:, None], torch.arange(len(path))
         sees = key <= query
         if window:
-            sees &= query // window.size == key // window.size if window.chunked else query - key < window.size
+            sees &= (
+                query // window.size == key // window.size if window.chunked else query - key < window.size
+            )
         mask[path[:, None], path] = sees
     return mask
 

@@ -14,7 +14,9 @@ from tests.families import check_step, engine_of
 from tests.tiny import save_tiny_model
 
 
-@pytest.mark.parametrize("has_weight, has_bias, scale, softcap", [(1, 0, 1, None), (1, 1, 0.3, 2.0), (0, 0, 1, None)])
+@pytest.mark.parametrize(
+    "has_weight, has_bias, scale, softcap", [(1, 0, 1, None), (1, 1, 0.3, 2.0), (0, 0, 1, None)]
+)
 def test_the_chunked_head_equals_whole_logits(monkeypatch, has_weight, has_bias, scale, softcap):
     monkeypatch.setattr(head, "_CPU_CHUNK", 1)
     torch.manual_seed(0)

@@ -209,7 +209,7 @@ async def test_lora_trains_syncs_and_exports_adapters_alone(tiny_model, tmp_path
 async def test_lora_on_a_mixture_takes_attention_and_refuses_the_experts(tiny_model):
     model = tiny_model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
     with pytest.raises(ConfigError, match="Name the attention layers"):
-        await RLTrainer.as_actor(model, lora={"r": 2})
+        await RLTrainer.as_actor(model, lora={"r": 2, "target_modules": ["q_proj", "down_proj"]})
     trainer = await RLTrainer.as_actor(model, lora={"r": 2, "target_modules": ["q_proj", "o_proj"]})
     assert (await trainer.train_step.call_one(random_episodes(0)))["grad_norm"] > 0
 

@@ -12,9 +12,9 @@ from forge.actors.reference_model import ReferenceModel
 from forge.actors.trainer import RLTrainer
 from forge.errors import ConfigError, DataError, TrainingError
 from forge.rl.losses import StepTotals
+from forge.training.batching import pack
 from forge.training.config import TrainerConfig
 from forge.training.engine import TrainingEngine
-from forge.training.batching import pack
 from forge.types import Episode
 from forge.util.schema import parse
 from tests import oracle

@@ -1,0 +1,124 @@
+"""How much memory a step takes, what a rank reads, and what `forge check` makes of it."""
+
+import gc
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import Qwen3Config
+
+from forge.errors import ConfigError
+from forge.harness import estimate
+from forge.harness.estimate import check_fits, estimate_memory
+from forge.models import reader
+from forge.models.loading import load_model
+from forge.recipes.config import QUICKSTART, read_config
+from forge.training.engine import TrainingEngine
+from forge.types import Episode
+from tests.families import engine_of
+from tests.hollow import hollow_memory, save_hollow_model
+from tests.tiny import SUITE
+
+QWEN3 = {  # ranks; and the width, the MLP's width, layers, heads and whether the head is tied
+    "1.7B": (1, 2048, 6144, 28, 16, True),
+    "8B": (4, 4096, 12288, 36, 32, False),
+    "32B": (16, 5120, 25600, 64, 64, False),
+}
+
+
+def sample(tokens, first=5):
+    return Episode([first] * 8, [7] * (tokens - 8), None, 1.0)
+
+
+def run_config(folder, size, tokens, *overrides):
+    ranks, width, mlp, layers, heads, tied = QWEN3[size]
+    shape = {"hidden_size": width, "intermediate_size": mlp, "num_hidden_layers": layers, "head_dim": 128}
+    shape |= {"num_attention_heads": heads, "num_key_value_heads": 8, "tie_word_embeddings": tied}
+    model = save_hollow_model(folder, Qwen3Config(**shape, max_position_embeddings=40960))
+    settings = [f"model={model}", f"actors.trainer.procs={ranks}", "trainer.dtype=bfloat16"]
+    settings += [f"policy.sampling_params.max_tokens={tokens - 8}", "trainer.micro_batch_tokens=8192"]
+    return read_config(QUICKSTART, [*settings, *overrides])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", QWEN3)
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("tokens, recomputes", [(8192, True), (32768, True), (8192, False)])
+def test_the_estimate_is_close_to_the_counted_peak(tmp_path, size, lora, tokens, recomputes):
+    overrides = [f"trainer.parallelism.activation_checkpointing={recomputes}", *["trainer.lora.r=16"] * lora]
+    config, ranks = run_config(tmp_path, size, tokens, *overrides), QWEN3[size][0]
+    estimated = estimate_memory(config, 8)["trainer"]
+    with hollow_memory(ranks, tiles=False) as memory:
+        engine = TrainingEngine(config.trainer, ranks, torch.device("cpu"))
+        for parameter in engine.trained.values():  # as in any step but the first, after a micro-batch
+            engine.optimizer.state[parameter] = {"moments": [torch.empty_like(parameter) for _ in range(2)]}
+        engine.forward_backward([sample(16)])
+        engine.forward_backward([sample(tokens)])
+    print(f"estimated {estimated / 1e9:.1f} GB, counted {memory.peak / 1e9:.1f} GB")
+    assert estimated == pytest.approx(memory.peak, rel=0.15)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [*SUITE, "granite", "gemma2"])
+def test_a_long_sample_takes_little_memory_and_twice_the_length_at_most_twice(tiny_model, family):
+    one_layer = {"num_hidden_layers": 1} | ({"num_kv_shared_layers": 0} if family == "gemma4" else {})
+    sizes = {"vocab_size": 49152, "max_position_embeddings": 65536, "head_dim": 16}
+    folder = tiny_model(
+        family, **one_layer, **sizes, **({"global_head_dim": 32} if family == "gemma4" else {})
+    )
+    engine, added = engine_of(folder), []
+    for tokens in (32768, 65536):
+        gc.collect()
+        with hollow_memory(tiles=False) as memory:
+            engine.train_step([sample(tokens)])
+        added.append(memory.peak)
+    print(f"{added[0] / 2**30:.2f} and {added[1] / 2**30:.2f} GiB")
+    assert added[0] < 0.75 * 2**30 and added[1] <= 2 * added[0]
+
+
+def test_a_rank_reads_only_its_own_experts(tiny_model, monkeypatch):
+    folder, name = tiny_model("qwen3_moe", num_experts=12), "model.layers.1.mlp.experts.gate_up_proj"
+    expected, stored, keys = (
+        load_model(folder, "auto").get_parameter(name),
+        load_file(f"{folder}/model.safetensors"),
+        [],
+    )
+    monkeypatch.setattr(reader, "read_tensor", lambda key, _: keys.append(key) or stored[key])
+    part = torch.empty_like(expected[9:])
+    reader.WeightReader(folder, False, torch.float32).read_into(part, name, (9, 0, 0))
+    assert torch.equal(part, expected[9:]) and sorted(int(key.split(".")[5]) for key in keys) == [
+        9,
+        9,
+        10,
+        10,
+        11,
+        11,
+    ]
+
+
+def test_what_cannot_fit_is_refused_with_the_settings_that_would_help(tmp_path, monkeypatch):
+    card = SimpleNamespace(
+        device_count=lambda: 2, get_device_properties=lambda _: SimpleNamespace(total_memory=80e9)
+    )
+    monkeypatch.setattr(estimate, "get_device_name", lambda: "cuda")
+    monkeypatch.setattr(estimate, "get_torch_device", lambda: card)
+    monkeypatch.setattr(estimate.psutil, "virtual_memory", lambda: SimpleNamespace(total=16e9))
+
+    def check(*overrides):
+        config = run_config(tmp_path, "1.7B", 32768, *overrides)
+        check_fits(config, estimate_memory(config, 8))
+
+    gpus = ["actors.trainer.with_gpus=true", "services.policy.with_gpus=true"]
+    recomputes = "trainer.parallelism.activation_checkpointing=true"
+    with pytest.raises(ConfigError, match=r"this host has 16\.0 GB.*set trainer\.lora"):
+        check(recomputes)
+    with pytest.raises(
+        ConfigError, match=r"for the trainer, but a GPU here has 80\.0 GB.*activation_checkpointing"
+    ):
+        check(*gpus)
+    check(*gpus, recomputes)
+    card.get_device_properties = lambda _: SimpleNamespace(total_memory=48e9)
+    check(*gpus, recomputes)
+    with pytest.raises(ConfigError, match="unset gpu_group"):
+        check(*gpus, recomputes, "actors.trainer.gpu_group=one", "services.policy.gpu_group=one")
