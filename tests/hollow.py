@@ -11,12 +11,13 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from forge.models.attention import AncestorMask
 from forge.models.loading import load_skeleton, named_weights
 from forge.models.reader import WeightReader
-from forge.training import logprob_model
+from forge.training.logprob_model import LogprobModel
+from forge.training.logprob_model import Path as FastPath
 from forge.training.parallel import Sharding
 
 _LARGE = 200_000
@@ -74,7 +75,7 @@ class HollowMemory(TorchDispatchMode):
         return result
 
     def _run(self, func, args, kwargs):
-        inputs = _tensors((args, kwargs))
+        inputs = _tensors((*args, *kwargs.values()))
         if func is torch.ops.aten.zeros.default:
             return (
                 torch.empty(*args, **kwargs)
@@ -82,25 +83,38 @@ class HollowMemory(TorchDispatchMode):
                 else func(*args, **kwargs)
             )
         is_large = any(x.is_floating_point() and x.numel() > _LARGE for x in inputs)
-        if func.is_view or func.namespace != "aten" or not is_large or any(x.is_meta for x in inputs):
+        if func.name() == "fsdp::all_gather_copy_in":  # returns this rank's part of the output, and all of it
+            return args[1][: args[3]], args[1]
+        is_view = func.is_view or torch.Tag.inplace_view in func.tags
+        if (
+            is_view
+            or func.namespace not in ("aten", "fsdp")
+            or not is_large
+            or any(x.is_meta for x in inputs)
+        ):
             return func(*args, **kwargs)
         if func._schema.is_mutable:
             return kwargs.get("out", args[0]) if func._schema.returns else None
         if func is torch.ops.aten._unsafe_view.default:
             return func(*args, **kwargs)
-        key = func, repr(tree_map(_describe, (args, kwargs)))
+        key = func, _describe((args, *kwargs.items()))
         if key not in self._results:
             args, kwargs = tree_map(_on_meta, (args, kwargs))
             self._results[key] = func(*args, **kwargs)
-        return tree_map(_allocate, self._results[key])
+        result = self._results[key]
+        return _allocate(result) if isinstance(result, torch.Tensor) else tree_map(_allocate, result)
 
 
-def _tensors(tree):
-    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+def _tensors(x):
+    if isinstance(x, list | tuple):
+        return [tensor for item in x for tensor in _tensors(item)]
+    return [x] if isinstance(x, torch.Tensor) else []
 
 
 def _describe(x):
-    return (tuple(x.shape), x.stride(), x.dtype) if isinstance(x, torch.Tensor) else x
+    if isinstance(x, list | tuple):
+        return tuple(map(_describe, x))
+    return (x.shape, x.stride(), x.dtype) if isinstance(x, torch.Tensor) else x
 
 
 def _on_meta(x):
@@ -127,7 +141,12 @@ def hollow_memory(ranks=1, tiles=True):
         replacements = [
             (torch.UntypedStorage, "resize_", counted_resize),
             (WeightReader, "read_into", lambda *_: None),
-            (logprob_model, "_difference", lambda *_: None),  # the logits are whatever the memory held
+            # The probe would compare whatever the memory held.
+            (
+                LogprobModel,
+                "choose_path",
+                lambda model, *_: model._set_path(FastPath(True, True, True)) or [],
+            ),
             (Sharding, "gather", lambda sharding, value: [value] * sharding.dp),
             (Sharding, "first_problem", lambda _, problem: problem),
             *((dist, name, lambda *_, **__: None) for name in _COLLECTIVES if hasattr(dist, name)),

@@ -53,9 +53,16 @@ def test_the_estimate_is_close_to_the_counted_peak(tmp_path, size, lora, tokens,
         engine = TrainingEngine(config.trainer, ranks, torch.device("cpu"))
         for parameter in engine.trained.values():  # as in any step but the first, after a micro-batch
             engine.optimizer.state[parameter] = {"moments": [torch.empty_like(parameter) for _ in range(2)]}
-        engine.forward_backward([sample(16)])
+            parameter.grad = torch.empty_like(parameter) if ranks > 1 else None  # one rank has it already
+        engine.optimizer.zero_grad = lambda: None
         engine.forward_backward([sample(tokens)])
-    print(f"estimated {estimated / 1e9:.1f} GB, counted {memory.peak / 1e9:.1f} GB")
+    print(
+        size,
+        lora,
+        tokens,
+        recomputes,
+        f"estimated {estimated / 1e9:.1f} GB, counted {memory.peak / 1e9:.1f} GB",
+    )
     assert estimated == pytest.approx(memory.peak, rel=0.15)
 
 
@@ -73,7 +80,7 @@ def test_a_long_sample_takes_little_memory_and_twice_the_length_at_most_twice(ti
         with hollow_memory(tiles=False) as memory:
             engine.train_step([sample(tokens)])
         added.append(memory.peak)
-    print(f"{added[0] / 2**30:.2f} and {added[1] / 2**30:.2f} GiB")
+    print(family, f"{added[0] / 2**30:.2f} and {added[1] / 2**30:.2f} GiB")
     assert added[0] < 0.75 * 2**30 and added[1] <= 2 * added[0]
 
 
