@@ -70,9 +70,11 @@ class Recorder(Model):
         self.refusal, self._ran_out_of_context = None, False
         self._answers.append(choices)
         for choice in choices:
-            is_chat = isinstance(request, ChatRequest)
-            asked = request.messages if is_chat else [{"role": "user", "content": choice.prompt_text}]
-            messages = [*asked, choice.reply.message]
+            as_text = [{"role": "user", "content": choice.prompt_text}]
+            messages = [
+                *(request.messages if isinstance(request, ChatRequest) else as_text),
+                choice.reply.message,
+            ]
             self._turns.append(_Turn(choice, messages, [_key(message) for message in messages]))
         return choices
 

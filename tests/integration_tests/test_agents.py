@@ -153,6 +153,30 @@ async def test_no_agent_sees_a_replica_die(project, tiny_model):
     ] * 8
 
 
+@pytest.mark.slow
+async def test_a_killed_driver_leaves_no_agent_behind(project):
+    project.write(
+        "agent.py", "import os, time\nos.system('sleep 600 &')\nopen('started', 'w')\ntime.sleep(600)"
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "forge",
+        "check",
+        "--config",
+        project.config,
+        "agent.command=[python,agent.py]",
+    ]
+    with subprocess.Popen(
+        command, cwd=project.folder, env=os.environ | {"TEST_MARK": project.mark}
+    ) as driver:
+        try:
+            await until((project.folder / "started").exists, 180)
+        finally:
+            driver.kill()
+    await until(lambda: not project.processes, 30)
+
+
 async def test_a_judge_asks_a_declared_service(tiny_model, in_process):
     engine_args = {"model": tiny_model(max_position_embeddings=2048)}
     args = {
@@ -169,7 +193,7 @@ async def test_a_judge_asks_a_declared_service(tiny_model, in_process):
 @pytest.mark.slow
 async def test_forge_serve_answers_its_key_and_leaves_nothing(tiny_model, project):
     command = [sys.executable, "-m", "forge", "serve", tiny_model(), "--port", "0"]
-    environment = os.environ | {"TEST_MARK": project.mark, "DISTRIBUTED_BACKEND": "local"}
+    environment = os.environ | {"TEST_MARK": project.mark}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:
             url, key = re.search(
