@@ -1,5 +1,7 @@
 """What plain transformers says, one unpadded sequence at a time, in fp32."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import (
@@ -11,7 +13,8 @@ from transformers import (
 
 
 def reference_model(folder):
-    is_causal = type(AutoConfig.from_pretrained(folder)) in MODEL_FOR_CAUSAL_LM_MAPPING
+    is_adapter = not Path(folder, "config.json").exists()
+    is_causal = is_adapter or type(AutoConfig.from_pretrained(folder)) in MODEL_FOR_CAUSAL_LM_MAPPING
     kind = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
     return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
