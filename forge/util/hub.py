@@ -24,39 +24,52 @@ _NEEDED_IF_PUBLISHED = [
 
 
 def download_model(name: str, weights: bool = True) -> str:
-    """The folder of a Hub model or adapter. A complete copy in the cache is used without the network."""
+    """The folder of a Hub model or adapter, named `org/name` or `org/name@revision`.
+
+    A complete copy in the cache is used without the network.
+    """
     from huggingface_hub import errors, utils
 
-    repo = name.removeprefix(HUB_PREFIX)
+    name = name.removeprefix(HUB_PREFIX)
     try:
-        utils.validate_repo_id(repo)
+        utils.validate_repo_id(split_revision(name)[0])
     except errors.HFValidationError:
         raise ConfigError(f"The model '{name}' is neither a folder nor a Hub id such as org/name.") from None
-    return cached_model(repo, weights) or _download(repo, weights)
+    return cached_model(name, weights) or _download(name, weights)
 
 
-def cached_model(repo: str, weights: bool = True) -> str | None:
+def split_revision(name: str) -> tuple[str, str | None]:
+    """A Hub model's repository, and the branch, tag or commit that follows its `@`."""
+    repo, at, revision = name.partition("@")
+    if at and {"", ".", ".."} & set(revision.split("/")):  # it becomes a path in the cache
+        raise ConfigError(f"The model '{name}' is not a folder, and its @ has no branch, tag or commit.")
+    return repo, revision or None
+
+
+def cached_model(name: str, weights: bool = True) -> str | None:
     from huggingface_hub import errors, snapshot_download
 
+    repo, revision = split_revision(name)
     try:
-        folder = Path(snapshot_download(repo, local_files_only=True, allow_patterns=_NEEDED_IF_PUBLISHED))
+        folder = snapshot_download(
+            repo, revision=revision, local_files_only=True, allow_patterns=_NEEDED_IF_PUBLISHED
+        )
     except (errors.IncompleteSnapshotError, errors.LocalEntryNotFoundError):
         return None
-    return str(folder) if _is_usable(folder, weights, needs_tokenizer=True) else None
+    return folder if _is_usable(Path(folder), weights, needs_tokenizer=True) else None
 
 
-def published_tensors(repo: str, revision: str) -> dict[str, Any]:
+def published_tensors(name: str, revision: str) -> dict[str, Any]:
     """Each tensor's `dtype` and `shape`, read from the headers on the Hub without downloading the rest."""
     from huggingface_hub import errors, get_safetensors_metadata
 
-    with _explaining_failures(repo):
+    repo, _ = split_revision(name)
+    with _explaining_failures(name):
         try:
             published = get_safetensors_metadata(repo, revision=revision, timeout=_HUB_TIMEOUT)
         except errors.NotASafetensorsRepoError:
-            raise _no_model(repo) from None
-    return {
-        name: tensor for file in published.files_metadata.values() for name, tensor in file.tensors.items()
-    }
+            raise _no_model(name) from None
+    return {key: tensor for file in published.files_metadata.values() for key, tensor in file.tensors.items()}
 
 
 def _is_usable(folder: Path, weights: bool, needs_tokenizer: bool = False) -> bool:
@@ -72,24 +85,25 @@ def _is_usable(folder: Path, weights: bool, needs_tokenizer: bool = False) -> bo
     return not weights or all((folder / shard).is_file() for shard in set(shards))
 
 
-def _download(repo: str, weights: bool) -> str:
+def _download(name: str, weights: bool) -> str:
     from huggingface_hub import model_info, snapshot_download
 
     patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
-    with _explaining_failures(repo):
-        model_info(repo, timeout=_HUB_TIMEOUT)  # the download asks the same, but would wait for ever
-        folder = snapshot_download(repo, allow_patterns=patterns, ignore_patterns="*/*")
+    repo, revision = split_revision(name)
+    with _explaining_failures(name):
+        model_info(repo, revision=revision, timeout=_HUB_TIMEOUT)  # the download would wait for ever
+        folder = snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
     if not _is_usable(Path(folder), weights):
-        raise _no_model(repo)
+        raise _no_model(name)
     return folder
 
 
-def _no_model(repo: str) -> ConfigError:
-    return ConfigError(f"'{repo}' has no config.json and safetensors weights. Convert it with transformers.")
+def _no_model(name: str) -> ConfigError:
+    return ConfigError(f"'{name}' has no config.json and safetensors weights. Convert it with transformers.")
 
 
 @contextlib.contextmanager
-def _explaining_failures(repo: str) -> Iterator[None]:
+def _explaining_failures(name: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -98,21 +112,25 @@ def _explaining_failures(repo: str) -> Iterator[None]:
         raise
     except errors.GatedRepoError:
         raise ConfigError(
-            f"The model '{repo}' is gated. Accept its terms on the Hugging Face Hub, then run: hf auth login"
+            f"The model '{name}' is gated. Accept its terms on the Hugging Face Hub, then run: hf auth login"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise ConfigError(
+            f"The Hugging Face Hub has no such revision as in '{name}'. Give a branch, a tag or a commit."
         ) from None
     except errors.RepositoryNotFoundError:
         raise ConfigError(
-            f"The model '{repo}' is neither a folder here nor on the Hugging Face Hub. "
+            f"The model '{name}' is neither a folder here nor on the Hugging Face Hub. "
             "Check the name; for a private model, run: hf auth login"
         ) from None
     except errors.OfflineModeIsEnabled:
         raise ConfigError(
-            f"The model '{repo}' is neither a folder nor complete in the cache, and HF_HUB_OFFLINE is set. "
+            f"The model '{name}' is neither a folder nor complete in the cache, and HF_HUB_OFFLINE is set. "
             "Unset it to download the model."
         ) from None
     except Exception as error:  # the HTTP client's errors share no base with the disk's
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ConfigError(
-            f"The model '{repo}' is neither a folder nor complete in the cache, and the Hugging Face Hub "
+            f"The model '{name}' is neither a folder nor complete in the cache, and the Hugging Face Hub "
             f"didn't deliver it ({reason}). Check the name and the connection."
         ) from None

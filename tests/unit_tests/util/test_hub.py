@@ -2,6 +2,7 @@ import hashlib
 import http.server
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,7 +13,7 @@ from huggingface_hub import constants
 from omegaconf import OmegaConf
 
 from forge.errors import ConfigError
-from forge.models.resolve import resolve_model
+from forge.models.resolve import pin_model, resolve_model
 from forge.util.config import resolve_hf_hub_paths
 
 COMMIT = "a" * 40
@@ -42,6 +43,22 @@ def test_the_cache_is_used_only_when_complete(snapshot):
     assert resolve_model("hf://org/model") == resolve_model(str(snapshot)) == str(snapshot)
 
 
+@pytest.mark.parametrize("revision", ["v1", "refs/pr/2", "b" * 40])
+def test_a_pinned_revision_is_not_the_newest(snapshot, revision):
+    (snapshot / "model.safetensors").touch()
+    older = shutil.copytree(snapshot, snapshot.with_name("b" * 40))
+    for ref in (snapshot.parents[1] / "refs" / name for name in ("v1", "refs/pr/2")):
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        ref.write_text(older.name)
+    name = f"org/model@{revision}"
+    assert resolve_model(name) == resolve_model(pin_model(f"hf://{name}")) == str(older)
+    assert resolve_model("org/model") == resolve_model("org/model@main") == str(snapshot)
+    with pytest.raises(ConfigError, match="'org/model@v2' is neither a folder nor complete in the cache"):
+        resolve_model("org/model@v2")
+    with pytest.raises(ConfigError, match="has no branch, tag or commit"):
+        resolve_model("org/model@")
+
+
 def test_hub_paths_in_a_config_become_folders(snapshot):
     (snapshot / "model.safetensors").touch()
     text = "id: org/model\nmodel: hf://${id}\nall: [hf://org/model, '${model}']\ndata: hf://datasets/a/b"
@@ -66,6 +83,8 @@ class FakeHub(http.server.BaseHTTPRequestHandler):
         status, code, body = 200, "", {"id": "org/model", "sha": COMMIT}
         if "missing" in self.path:
             status, code = 404, "RepoNotFound"
+        elif self.path.endswith("/revision/v2"):
+            status, code = 404, "RevisionNotFound"
         elif "down" in self.path:
             status = 400
         elif "gated/resolve" in self.path:
@@ -93,9 +112,9 @@ def test_downloads_take_only_what_is_needed_and_failures_are_explained(tmp_path)
     script = """
 import os
 from forge.models.resolve import resolve_model
-for name, weights in [("model", False), ("model", True), ("missing", True), ("gated", True), ("down", True)]:
+for index, name in enumerate(["model", "model", "model@v1", "model@v2", "missing", "gated", "down"]):
     try:
-        print(*sorted(os.listdir(resolve_model("org/" + name, weights))))
+        print(*sorted(os.listdir(resolve_model("org/" + name, weights=index > 0))))
     except ValueError as error:
         print(error)
 template = os.path.join(resolve_model("org/model"), "chat_template.jinja")
@@ -114,7 +133,9 @@ print(*sorted(os.listdir(resolve_model("org/model"))))
             [sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=120
         )
         hub.shutdown()
-    small, whole, missing, gated, down, mended = run.stdout.splitlines()
+    small, whole, tagged, untagged, missing, gated, down, mended = run.stdout.splitlines()
     assert small == "chat_template.jinja config.json own.py tokenizer.json"
-    assert whole == mended == " ".join(FakeHub.WANTED)
+    assert whole == tagged == mended == " ".join(FakeHub.WANTED)
+    assert (tmp_path / "hub/models--org--model/refs/v1").read_text() == COMMIT
+    assert "no such revision" in untagged
     assert "Check the name" in missing and "is gated" in gated and "didn't deliver" in down
