@@ -1,7 +1,9 @@
 """What the actors that hold a model have in common: their settings, device and process group."""
 
+import asyncio
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -9,16 +11,22 @@ import torch.distributed as dist
 
 from forge.controller import ForgeActor
 from forge.controller.options import Options
+from forge.runtime.base import visible_gpus
 from forge.runtime.network import family_of
 from forge.training.config import ParallelismConfig
 from forge.util.cores import compute_environment
-from forge.util.device import get_device_name, get_torch_device
+from forge.util.device import collective_backend, get_torch_device, gpu_device, require_gpu_build, use_device
 from forge.util.schema import S, parse
 
 _SHARES_GPU = "_FORGE_SHARES_GPU"
 
 
 class ModelActor(ForgeActor):
+    @classmethod
+    def _check_options(cls, options: Options) -> None:
+        if options.with_gpus:
+            require_gpu_build(options.mesh_name or cls.__name__)
+
     @classmethod
     def _preview(cls, schema: type[S], arguments: dict[str, Any]) -> S | None:
         """The settings as the driver can tell them, so that a mistake is found before any process starts."""
@@ -38,17 +46,26 @@ class ModelActor(ForgeActor):
     def _environment(options: Options) -> dict[str, str]:
         return compute_environment() | {_SHARES_GPU: options.gpu_group or ""}
 
+    async def setup(self) -> None:
+        """Keep async endpoints, and the threads that they start work on, off the peers' GPUs."""
+        if (device := self._own_device()).type != "cpu":
+            use_device(device)
+            threads = ThreadPoolExecutor(initializer=use_device, initargs=(device,))
+            asyncio.get_running_loop().set_default_executor(threads)
+
+    def _own_device(self) -> torch.device:
+        if not self._place.devices:
+            return torch.device("cpu")
+        # A process sees only its mesh's GPUs, but a thread of the driver sees them all.
+        return gpu_device(visible_gpus().index(self._place.devices[self.local_rank]))
+
     def _join_ranks(self) -> torch.device:
         """Start torch.distributed if there are several ranks, and return this one's device."""
-        on_gpu = bool(self.get_cuda_visible_devices()) and get_device_name() == "cuda"
-        device = torch.device("cuda", self.local_rank) if on_gpu else torch.device("cpu")
-        if on_gpu:
-            torch.cuda.set_device(device)
+        device = self._own_device()
+        use_device(device)
         if self.world_size > 1 and not dist.is_initialized():
-            backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-            dist.init_process_group(
-                backend, store=self._rendezvous(), rank=self.rank, world_size=self.world_size
-            )
+            backend, store = collective_backend(device), self._rendezvous()
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.world_size)
         return device
 
     def _rendezvous(self) -> dist.Store:

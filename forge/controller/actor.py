@@ -58,6 +58,10 @@ class ForgeActor:
     # Hooks that run in the driver. `arguments` are the constructor's, by name and with defaults.
 
     @classmethod
+    def _check_options(cls, options: Options) -> None:
+        """Raise if the class can't run with these options, before any host or download is waited for."""
+
+    @classmethod
     @asynccontextmanager
     async def _deployment(cls, options: Options, arguments: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
         """Entered before any process starts, left after the last stops. Yields more environment variables."""
@@ -132,6 +136,7 @@ class Launch:
     async def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any], supervised: bool) -> Service:
         cls, (args, kwargs) = self.actor_class, plain((args, kwargs))
         arguments = _by_name(cls, args, kwargs)
+        cls._check_options(self.options)
         service = Service(cls, self.options, cls.tensor_parallel_size(arguments), supervised)
         await submit(service.start(dumps((args, kwargs)), cls._deployment(self.options, arguments)))
         return service

@@ -16,10 +16,9 @@ def log_memory(label: str) -> None:
     import psutil
 
     sizes = {"resident": psutil.Process().memory_info().rss}
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized():
-        sizes["GPU allocated"] = torch.cuda.memory_allocated()
-        sizes["GPU reserved"] = torch.cuda.memory_reserved()
-        sizes["GPU peak"] = torch.cuda.max_memory_allocated()
+    if "torch" in sys.modules:
+        from forge.util.device import gpu_memory
+
+        sizes |= {f"GPU {name}": size for name, size in gpu_memory().items()}
     amounts = ", ".join(f"{name} {size / 2**30:.2f} GiB" for name, size in sizes.items())
     logger.debug(f"Memory of process {os.getpid()}, {label}: {amounts}")

@@ -4,7 +4,11 @@ from typing import Any
 
 import torch
 
+from forge.errors import ConfigError
+
 __all__ = ["get_device_name", "get_torch_device", "is_support_ipc"]
+
+_UNSUPPORTED = ("mps", "xpu")  # Forge hands out devices by CUDA_VISIBLE_DEVICES, which these don't read
 
 
 class _Cpu:
@@ -25,14 +29,64 @@ class _Cpu:
 def get_device_name() -> str:
     """`cuda` if this process can see a GPU, otherwise `cpu`."""
     # Counting asks NVML. `is_available` would start the driver, after which a fork can't use CUDA.
-    return "cuda" if torch.cuda.device_count() else "cpu"
+    name = _built_for()
+    return name if name and torch.accelerator.device_count() else "cpu"
 
 
 def get_torch_device() -> Any:
     """`torch.cuda`, or its like for the CPU: `manual_seed`, `empty_cache`, `get_rng_state` and so on."""
-    return torch.cuda if get_device_name() == "cuda" else _Cpu()
+    name = get_device_name()
+    return _Cpu() if name == "cpu" else torch.get_device_module(name)
 
 
 def is_support_ipc() -> bool:
     """Whether two processes here can share device memory."""
     return get_device_name() == "cuda"
+
+
+def require_gpu_build(name: str) -> None:
+    """Refuse `with_gpus` on a build of torch that would compute on the CPU. This host needs no GPU itself."""
+    if not _built_for():
+        raise ConfigError(
+            f"{name} has with_gpus set, but torch {torch.__version__} was built without CUDA. "
+            "Install a CUDA build (https://pytorch.org/get-started/locally/), or set with_gpus to false."
+        )
+
+
+def gpu_device(index: int) -> torch.device:
+    """The GPU at this place in `CUDA_VISIBLE_DEVICES`."""
+    if index >= (count := torch.accelerator.device_count()):
+        raise ConfigError(
+            f"This process was given GPU {index}, but torch {torch.__version__} finds {count}. "
+            "Check CUDA_VISIBLE_DEVICES, and that nvidia-smi works on this host."
+        )
+    return torch.device(get_device_name(), index)
+
+
+def use_device(device: torch.device) -> None:
+    """Make `device` this thread's own. Each new thread starts on the first GPU, which may be a peer's."""
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+
+
+def gpu_memory() -> dict[str, int]:
+    """The bytes that torch has `allocated` and `reserved` on this thread's GPU, and their `peak`, if any."""
+    if get_device_name() == "cpu" or not get_torch_device().is_initialized():
+        return {}
+    return {
+        "allocated": torch.accelerator.memory_allocated(),
+        "reserved": torch.accelerator.memory_reserved(),
+        "peak": torch.accelerator.max_memory_allocated(),
+    }
+
+
+def collective_backend(device: torch.device) -> str:
+    """The torch.distributed back ends for ranks on `device`. Objects always travel by the CPU's."""
+    if device.type == "cpu":
+        return "gloo"
+    return f"cpu:gloo,{device.type}:{torch.distributed.get_default_backend_for_device(device)}"
+
+
+def _built_for() -> str | None:
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator.type if accelerator and accelerator.type not in _UNSUPPORTED else None

@@ -1,4 +1,5 @@
 # Teach a 135M model to answer arithmetic questions. It takes minutes on a laptop's CPU.
+# Given no config and no placement, `forge run` moves it to a GPU if there is one.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: outputs/arithmetic
 seed: 0

@@ -3,14 +3,23 @@
 import os
 
 import pytest
+import torch
 
+from forge.actors.generator import Generator
+from forge.actors.reference_model import ReferenceModel
+from forge.actors.trainer import RLTrainer
 from forge.controller.options import Options
 from forge.controller.placement import check_placement
 from forge.controller.provisioner import shutdown
 from forge.errors import ConfigError
+from forge.recipes.config import read_config
 from tests.unit_tests.controller.toys import Toy, reaches, strike
 
 DEVICES = {"3", "5", "6"}
+
+without_cuda = pytest.mark.skipif(
+    torch.accelerator.current_accelerator(), reason="needs a CPU build of torch"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -73,3 +82,19 @@ async def test_asking_for_too_much_fails_before_anything_starts(in_process):
         await Toy.options(procs=2, num_replicas=2, with_gpus=True).as_service()
     with pytest.raises(ConfigError, match="asks for 2 hosts, but the job has only this one"):
         await Toy.options(hosts=2).as_actor()
+
+
+@without_cuda
+@pytest.mark.parametrize("actor", [Generator, RLTrainer, ReferenceModel])
+async def test_a_torch_without_cuda_is_refused_before_the_model_is_looked_for(in_process, actor):
+    model = {"model": "/no/such/model"}
+    with pytest.raises(ConfigError, match=r"has with_gpus set, but torch .* was built without CUDA"):
+        await actor.options(with_gpus=True).as_actor(
+            **{"engine_args": model} if actor is Generator else model
+        )
+
+
+@without_cuda
+def test_the_quickstart_says_why_it_leaves_a_gpu_unused(capsys):
+    assert not any(options.with_gpus for options in read_config().meshes.values())
+    assert "torch can't use the GPU here" in capsys.readouterr().err
