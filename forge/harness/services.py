@@ -12,6 +12,7 @@ from forge.actors.generator import Generator
 from forge.actors.reference_model import ReferenceModel
 from forge.actors.trainer import RLTrainer
 from forge.controller import ActorHandle, ServiceHandle, provisioner
+from forge.controller.placement import place_together
 from forge.errors import ReplicaDiedError
 from forge.harness.config import ACTORS, RunConfig, ServiceConfig
 from forge.models.resolve import pin_model
@@ -19,6 +20,7 @@ from forge.rollouts.policy import retry_timeouts
 from forge.training.config import ModelConfig
 from forge.types import Episode, ProvisionerConfig
 from forge.util.cores import sharing_cores
+from forge.util.device import require_gpu_build
 from forge.util.imports import import_object
 from forge.util.logging import get_logger
 from forge.util.tasks import together
@@ -51,12 +53,15 @@ class Services:
 
     async def start(self, policy: bool, trainer: bool, resuming: bool = False) -> None:
         """Start the user's services, and beside them the generators or the trainer or both."""
-        starting = [self._start_own(name, service) for name, service in self._config.services.own.items()]
-        if policy:
-            starting.append(self.start_policy())
-        if trainer:
-            starting += [self.start_trainer(resuming), self._start_reference()]
-        await together(starting)
+        wanted = {"policy": policy, "trainer": trainer, "reference": trainer}
+        meshes = {name: options for name, options in self._config.meshes.items() if wanted.get(name, True)}
+        async with place_together(meshes):
+            starting = [self._start_own(name, own) for name, own in self._config.services.own.items()]
+            if policy:
+                starting.append(self.start_policy())
+            if trainer:
+                starting += [self.start_trainer(resuming), self._start_reference()]
+            await together(starting)
 
     async def start_policy(self) -> None:
         settings = self._config.policy.model_dump(exclude_unset=True)
@@ -134,6 +139,9 @@ async def open_services(
     services = Services(config, handles, reference or config.trainer.initial_model)
     async with contextlib.AsyncExitStack() as stack:
         if config.provisioner.launcher != "local":
+            for name, options in config.meshes.items():  # now, and not after hours in a cluster's queue
+                if options.with_gpus and name not in config.services.own:
+                    require_gpu_build(name)
             await provisioner.init_provisioner(ProvisionerConfig(config.provisioner))
             stack.push_async_callback(provisioner.shutdown)
         if scratch and not config.repeats_exactly and not all(o.with_gpus for o in config.meshes.values()):

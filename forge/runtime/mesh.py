@@ -26,7 +26,8 @@ logger = get_logger(__name__)
 _LAUNCH_SECONDS = 120  # until a bare process answers
 _EXPLANATION_SECONDS = 2  # for the runtime to say why a process ended
 _TEARDOWN_SECONDS = 5
-_FORWARDED = ("FORGE_", "HF_", "TRANSFORMERS_", "TORCH", "VLLM_")  # the driver's variables that ranks get
+# The driver's variables that ranks on any host get, before they import the libraries that read them.
+_FORWARDED = ("FORGE_", "HF_", "NCCL_", "PYTORCH_", "TORCH", "TRANSFORMERS_", "VLLM_")
 
 
 class CallTimeoutError(ServiceUnavailableError):

@@ -9,6 +9,7 @@ import asyncio
 import getpass
 import json
 import os
+import re
 import secrets
 import shlex
 import shutil
@@ -63,7 +64,7 @@ class SlurmRuntime(HostsRuntime):
                 meshes={"workers": config.nodes},
                 python_exe=shlex.join([sys.executable, "-c", _NODE_PROGRAM, node]),
                 job_name=self._name,
-                slurm_args=["--no-kill", *config.slurm_args],
+                slurm_args=sbatch_options(config.slurm_args),
                 exclusive=False,
                 log_dir=".",  # the script would have the full path unquoted
             )
@@ -96,6 +97,17 @@ class SlurmRuntime(HostsRuntime):
         command = ["squeue", "--noheader", "--format=%j", f"--user={getpass.getuser()}"]
         listing = subprocess.run(command, capture_output=True, text=True)  # it has a timeout of its own
         return listing.returncode != 0 or self._name in listing.stdout  # a busy controller proves nothing
+
+
+def sbatch_options(given: list[str]) -> list[str]:
+    """Add a request for the nodes' CPUs and memory to the user's options. Unasked, a task gets one CPU."""
+
+    def is_given(pattern: str) -> bool:
+        return any(re.match(pattern, word) for line in given for word in shlex.split(line))
+
+    whole_nodes = not is_given("-c|--cpus-per-|-s$|--oversubscribe|--exclusive=")
+    wanted = {"--exclusive": whole_nodes, "--mem=0": whole_nodes and not is_given("--mem($|=|-per-)")}
+    return ["--no-kill", *(option for option in wanted if wanted[option]), *given]
 
 
 def run_node(lifeline: tuple[str, int], tokens: list[str], port: int) -> None:

@@ -2,13 +2,17 @@
 
 import os
 import signal
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from monarch.actor import default_bootstrap_cmd
 
 from forge.controller import ForgeActor, endpoint
 from forge.errors import ConfigError
 from forge.runtime import DistGlobalInfo, DistRankInfo
+from forge.runtime import monarch as monarch_runtime
 from tests.unit_tests.controller.toys import Toy, reaches, strike
 
 VARIABLES = ["WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"]
@@ -125,3 +129,27 @@ async def test_arguments_that_cannot_be_spread_are_refused(in_process):
         await actor.echo.call(7)
     with pytest.raises(ConfigError, match="needs its first argument"):
         await actor.echo.call()
+
+
+async def test_the_drivers_settings_reach_a_rank_before_its_libraries_load(use_runtime, monkeypatch):
+    """As on another host, the process starts with other values."""
+    use_runtime("monarch")
+    names = [
+        "NCCL_DEBUG_SUBSYS",
+        "PYTORCH_NO_NVML",
+        "HF_HUB_ETAG_TIMEOUT",
+        "VLLM_NO_USAGE_STATS",
+        "UNRELATED",
+    ]
+    bare = default_bootstrap_cmd().with_env(dict.fromkeys(names, "0"))
+    monkeypatch.setattr(
+        monarch_runtime, "default_bootstrap_cmd", lambda: SimpleNamespace(with_env=lambda env: bare)
+    )
+    for name in names:
+        monkeypatch.setenv(name, "1")
+
+    def surroundings(_):
+        return [os.environ.get(name) for name in names], {"torch", "huggingface_hub"} & set(sys.modules)
+
+    values, loaded = await (await Toy.as_actor()).run.call_one(surroundings)
+    assert values == ["1", "1", "1", "1", "0"] and not loaded

@@ -13,6 +13,7 @@ from forge.controller.provisioner import init_provisioner
 from forge.errors import ConfigError
 from forge.runtime.cluster import check_launcher, runtime_name
 from forge.runtime.ray_head import offline_env
+from forge.runtime.slurm import sbatch_options
 from forge.types import LauncherConfig, ProvisionerConfig
 
 
@@ -121,3 +122,18 @@ def test_a_private_ray_cluster_asks_no_cloud_where_it_runs(tmp_path, monkeypatch
     assert len(asked) == 1
     usage_lib.get_cluster_config_to_report(str(Path(offline_env(tmp_path)["HOME"], name)))
     assert len(asked) == 1
+
+
+@pytest.mark.parametrize(
+    "given, added",
+    [
+        (["--gpus-per-node=8", "--constraint=h100", "--mem-bind=local"], ["--exclusive", "--mem=0"]),
+        (["--mem=100G"], ["--exclusive"]),
+        (["--time=1:00 --mem-per-gpu 50G"], ["--exclusive"]),
+        (["-c 8"], []),
+        (["--cpus-per-gpu=8", "--mem=100G"], []),
+        (["--oversubscribe"], []),
+    ],
+)
+def test_slurm_is_asked_for_whole_nodes_unless_the_user_asks_for_less(given, added):
+    assert sbatch_options(given) == ["--no-kill", *added, *given]
