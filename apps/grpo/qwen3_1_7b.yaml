@@ -1,4 +1,4 @@
-# Qwen3-1.7B on GSM8K, on two GPUs. It needs the datasets extra, and is fastest with the vllm one.
+# Qwen3-1.7B on GSM8K, on 2 GPUs: make run-vllm ARGS="--config apps/grpo/qwen3_1_7b.yaml"
 model: Qwen/Qwen3-1.7B
 output_dir: outputs/qwen3_1_7b
 steps: 500

@@ -1,4 +1,4 @@
-# Qwen3-8B on GSM8K, on eight GPUs. It needs the datasets extra, and is fastest with the vllm one.
+# Qwen3-8B on GSM8K, on 8 GPUs: make run-vllm ARGS="--config apps/grpo/qwen3_8b.yaml"
 model: Qwen/Qwen3-8B
 output_dir: outputs/qwen3_8b
 steps: 500

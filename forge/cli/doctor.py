@@ -7,6 +7,7 @@ import shutil
 from importlib import metadata
 from importlib.util import find_spec
 
+from forge.cli.signals import run_until_signalled
 from forge.util.extras import install_command
 
 # A module, what it is for, and the command that brings it.
@@ -27,16 +28,29 @@ _OPTIONAL = [
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    parser.add_argument(
+        "--self-test", action="store_true", help="also train and sample on each device, and check the results"
+    )
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
+    _describe_machine()
+    if not args.self_test:
+        return 0
+    from forge.cli.self_test import self_test
+
+    print()
+    return 0 if run_until_signalled(self_test()) else 1
+
+
+def _describe_machine() -> None:
     import psutil
     import torch
 
     from forge.models.loading import compute_dtype
     from forge.runtime.base import visible_gpus
     from forge.runtime.cluster import runtime_name
+    from forge.util.device import get_device_name, get_torch_device
     from forge.weights.region import SHM
 
     _show("forge", f"{metadata.version('forge-rl')}, on Python {platform.python_version()}")
@@ -46,8 +60,10 @@ def run(args: argparse.Namespace) -> None:
     memory = psutil.virtual_memory().total / 1e9
     _show("CPU", f"{torch.get_num_threads()} threads, computing in {dtype}; {memory:.0f} GB of memory")
     gpus = len(visible_gpus())
-    unusable = gpus and not torch.version.cuda
-    _show("GPUs", f"{gpus}, but this build of torch has no CUDA" if unusable else str(gpus))
+    if gpus and get_device_name() == "cpu":
+        _show("GPUs", f"{gpus}, but torch can't use them. It needs a CUDA build, and a driver that suits it")
+    else:
+        _show("GPUs", f"{gpus}, {get_torch_device().get_device_name(0)}" if gpus else "0")
     room = f"{shutil.disk_usage(SHM).free / 1e9:.1f} GB free" if os.path.isdir(SHM) else "none"
     _show(SHM, f"{room}; weights are quickest with room for three copies")
     compiler = shutil.which(os.environ.get("CC", "cc"))
