@@ -1,9 +1,10 @@
 """Tokens per second of Forge's built-in engine, transformers' `generate` and vLLM's CPU build.
 
-    python benchmarks/sampling.py [--peers transformers vllm] [--rounds 3]
+    python benchmarks/sampling.py [--peers transformers vllm] [--rounds 3] [--families llama gemma3_text]
 
 All sample the quickstart's prompts at temperature 1, to the full length, in the same dtype. Each round has
-new prompts. Forge is called through its service, and also returns log-probabilities.
+new prompts. Forge is called through its service, and also returns log-probabilities. `llama` is SmolLM2
+itself. Any other family gets random weights in SmolLM2's shape, and only transformers as its peer.
 """
 
 import argparse
@@ -12,18 +13,30 @@ import json
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 from common import MODEL, PARAMETERS, ROOT, chat, dtype_name, peer_python, quickstart_rows
 from machine import matmul_rate
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from forge.actors.generator import Generator
 
 SHAPES = [(8, 8, 64), (8, 8, 16), (8, 1, 64)]  # prompts, samples of each, new tokens
 
 
-async def time_forge(calls: list[dict]) -> list[float]:
-    policy, seconds = await Generator.as_service("pytorch", {"model": MODEL}), []
+def save_random_model(family: str, folder: str) -> str:
+    smol = AutoConfig.from_pretrained(MODEL)
+    shape = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
+    shape += ["num_key_value_heads", "head_dim", "tie_word_embeddings", "eos_token_id", "pad_token_id"]
+    config = AutoConfig.for_model(family, bos_token_id=None, **{key: getattr(smol, key) for key in shape})
+    AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(folder)
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    return folder
+
+
+async def time_forge(model: str, calls: list[dict]) -> list[float]:
+    policy, seconds = await Generator.as_service("pytorch", {"model": model}), []
     for call in calls:
         params = {"n": call["n"], "max_tokens": call["tokens"], "ignore_eos": True}
         start = time.perf_counter()
@@ -33,9 +46,9 @@ async def time_forge(calls: list[dict]) -> list[float]:
     return seconds
 
 
-def time_peer(name: str, calls: list[dict]) -> list[float]:
+def time_peer(name: str, model: str, calls: list[dict]) -> list[float]:
     python = peer_python(name) if name == "vllm" else sys.executable
-    work = json.dumps({"model": MODEL, "dtype": dtype_name(), "calls": calls})
+    work = json.dumps({"model": model, "dtype": dtype_name(), "calls": calls})
     done = subprocess.run(
         [python, ROOT / "benchmarks/peers/sample.py", name], input=work, capture_output=True, text=True
     )
@@ -44,19 +57,12 @@ def time_peer(name: str, calls: list[dict]) -> list[float]:
     return json.loads(done.stdout.rpartition("seconds=")[2].splitlines()[0])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "--peers", nargs="*", default=["transformers", "vllm"], choices=["transformers", "vllm"]
-    )
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
+def compare(family: str, model: str, peers: list[str], rounds: int) -> None:
     rows = iter(quickstart_rows())
-    shapes = [(8, 8, 4), *SHAPES * args.rounds]  # the first warms up
+    shapes = [(8, 8, 4), *SHAPES * rounds]  # the first warms up
     calls = [{"prompts": [chat(next(rows)) for _ in range(p)], "n": n, "tokens": t} for p, n, t in shapes]
-    seconds = {"Forge": asyncio.run(time_forge(calls))} | {
-        name: time_peer(name, calls) for name in args.peers
-    }
+    seconds = {"Forge": asyncio.run(time_forge(model, calls))}
+    seconds |= {name: time_peer(name, model, calls) for name in peers}
 
     limit = matmul_rate() / (2 * PARAMETERS)
     for index, (prompts, n, tokens) in enumerate(SHAPES):
@@ -64,11 +70,28 @@ def main() -> None:
             name: statistics.median(times[1 + index :: len(SHAPES)]) for name, times in seconds.items()
         }
         rates = {name: prompts * n * tokens / median for name, median in medians.items()}
-        peers = "".join(
-            f"; {name} {rates[name]:.0f} ({rates['Forge'] / rates[name]:.2f}x)" for name in args.peers
+        ours = f"Forge {rates['Forge']:.0f} tokens/s, {rates['Forge'] / limit:.0%} of the matmul limit"
+        theirs = "".join(
+            f"; {name} {rates[name]:.0f} ({rates['Forge'] / rates[name]:.2f}x)" for name in peers
         )
-        share = f"{rates['Forge'] / limit:.0%} of the matmul limit"
-        print(f"{prompts} x {n} x {tokens}: Forge {rates['Forge']:.0f} tokens/s, {share}{peers}")
+        print(f"{family}, {prompts} x {n} x {tokens}: {ours}{theirs}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument(
+        "--peers", nargs="*", default=["transformers", "vllm"], choices=["transformers", "vllm"]
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--families", nargs="+", default=["llama", "gemma3_text"])
+    args = parser.parse_args()
+    for family in args.families:
+        if family == "llama":
+            compare(family, MODEL, args.peers, args.rounds)
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            peers = [peer for peer in args.peers if peer == "transformers"]
+            compare(family, save_random_model(family, folder), peers, args.rounds)
 
 
 if __name__ == "__main__":

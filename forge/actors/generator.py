@@ -57,10 +57,11 @@ class Generator(ModelActor):
         self._expected = named_weights(skeleton)
         self._engine: Engine = (
             VllmEngine(self._folder, skeleton, args, device, self._shares_gpu)
-            if self._config.choose_engine(self.world_size, device.type == "cuda") == "vllm"
+            if self._config.choose_engine(self.world_size, device.type != "cpu") == "vllm"
             else PytorchEngine(self._folder, args, self._codec.tokenizer.decode, device)
         )
         self._fetcher = Fetcher(self._weight_store)
+        self._codec.context, self._device = self._engine.context, device
         self._weights_lock = asyncio.Lock()  # first come, first served: so the last update called wins
 
     @endpoint(concurrent=True, idempotent=True)
@@ -113,7 +114,7 @@ class Generator(ModelActor):
         return (arguments.get("engine_args") or {}).get("tensor_parallel_size", 1)
 
     def report(self) -> dict[str, Any]:
-        return {"version": self._engine.version}
+        return {"version": self._engine.version, "context": self._engine.context}
 
     async def teardown(self) -> None:
         await self._engine.close()
@@ -155,7 +156,8 @@ class Generator(ModelActor):
     def _checked_weights(self, snapshot: Any) -> Weights:
         """Return a snapshot as whole weights, having checked that they fit the model."""
         if "lora" in snapshot.metadata:
-            snapshot = MergedAdapter(snapshot, self._folder, self._config.engine_args.trust_remote_code)
+            trusted, device = self._config.engine_args.trust_remote_code, torch.device(self._device.type)
+            snapshot = MergedAdapter(snapshot, self._folder, trusted, device)
         snapshot.check(self._expected)
         return snapshot
 

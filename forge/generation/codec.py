@@ -20,7 +20,8 @@ class Codec:
         self.tokenizer = load_tokenizer(folder, args.trust_remote_code)
         self._defaults = config.sampling_params
         self._eos = eos_token_ids(folder, model_config, self.tokenizer)
-        self._context = context_length(model_config, args.max_model_len)
+        self.context = context_length(model_config, args.max_model_len)
+        """The most tokens in a prompt and its completion. Lower it to what the engine takes."""
         self._vocabulary = model_config.get_text_config().vocab_size
         self._seeds = _seed_stream(args.seed, replica, incarnation)
 
@@ -28,12 +29,12 @@ class Codec:
         """Check and encode a prompt, and fill in its parameters."""
         params = self._defaults.updated(sampling_params)
         prompt_ids = self._encode(prompt)
-        if len(prompt_ids) >= self._context:
+        if len(prompt_ids) >= self.context:
             raise DataError(
-                f"The prompt has {len(prompt_ids)} tokens, and the context holds {self._context}, new ones "
+                f"The prompt has {len(prompt_ids)} tokens, and the context holds {self.context}, new ones "
                 "included. Shorten it, or raise engine_args.max_model_len if the model allows."
             )
-        params.max_tokens = min(params.max_tokens, self._context - len(prompt_ids))
+        params.max_tokens = min(params.max_tokens, self.context - len(prompt_ids))
         if params.logprobs:
             params.logprobs = min(params.logprobs, self._vocabulary)
         if not params.ignore_eos:

@@ -1,11 +1,13 @@
 """What a generator asks of an engine."""
 
 import copy
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 
 from forge.errors import WeightsError
 from forge.generation.config import SamplingParams
@@ -55,9 +57,11 @@ class Output:
 
 
 class Weights(Protocol):
-    """Whole tensors under transformers' names. The object pickles small, for workers on the same host."""
+    """Tensors under transformers' names. The object pickles small, for workers on the same host."""
 
     def tensor(self, name: str) -> torch.Tensor: ...
+
+    def slice(self, name: str, dim: int, start: int, stop: int) -> torch.Tensor: ...
 
 
 class Engine(Protocol):
@@ -65,6 +69,9 @@ class Engine(Protocol):
 
     Once an engine can't work any more, all but `close` raise `ActorBrokenError`, calls in progress too.
     """
+
+    context: int
+    """The most tokens that it takes in a prompt and its completion."""
 
     @property
     def version(self) -> int | None:
@@ -81,6 +88,13 @@ class Engine(Protocol):
 
     async def close(self) -> None:
         """Stop the engine."""
+
+
+def is_sticky(error: BaseException) -> bool:
+    """Whether an error leaves a device or a process group unable to work again."""
+    # vLLM's own NCCL bindings, cuBLAS and Triton raise a plain RuntimeError.
+    in_words = isinstance(error, RuntimeError) and re.search(r"(CUDA|NCCL) error|Error \[CUDA\]", str(error))
+    return isinstance(error, torch.AcceleratorError | dist.DistError) or bool(in_words)
 
 
 def half_loaded(version: int) -> WeightsError:

@@ -1,5 +1,6 @@
-"""The tuned forward pass for Llama, Qwen2 and Qwen3, over the parameters of transformers' own module."""
+"""The fused forward pass for Llama, Qwen2 and Qwen3, over the parameters of transformers' own module."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,17 +9,19 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from forge.generation.pytorch.cache import KVCache
+from forge.generation.protocol import Weights
+from forge.generation.pytorch.cache import KVCache, SlotRunner
 from forge.generation.pytorch.native import best_ops
+from forge.models.attention import AncestorMask, attend
 from forge.models.loading import named_weights
-from forge.models.tree import PrefixTree, TreeAttention
+from forge.models.tree import PrefixTree
 from forge.util.cores import release_free_memory
 
 # The dimension that tensor parallelism splits. Everything else is whole on every rank.
 _SPLIT = {"q_proj": 0, "k_proj": 0, "v_proj": 0, "gate_proj": 0, "up_proj": 0, "o_proj": 1, "down_proj": 1}
 
 Linear = tuple[torch.Tensor, torch.Tensor | None]
-Attend = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+Attention = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 @dataclass
@@ -32,15 +35,27 @@ class _Layer:
     down: Linear
 
 
-class Decoder:
-    """A runner whose contexts are arrays of cache slots."""
+def fits_decoder(config: Any, ranks: int) -> bool:
+    """Whether `Decoder` computes this model: its family, with full attention and fixed rotary frequencies."""
+    return (
+        config.model_type in ("llama", "qwen2", "qwen3")
+        and config.hidden_act == "silu"
+        and "sliding_attention" not in (getattr(config, "layer_types", None) or ())
+        and config.rope_parameters["rope_type"] in ("default", "linear", "llama3", "yarn")
+        and config.num_key_value_heads % ranks == config.intermediate_size % ranks == 0
+    )
 
-    def __init__(self, model: Any, device: torch.device, process_group: Any) -> None:
+
+class Decoder(SlotRunner):
+    """A runner that stacks each layer's projections, and does what lies between them in few operations."""
+
+    def __init__(self, model: Any, device: torch.device, process_group: Any, max_cache_bytes: int) -> None:
         self.model, self._device, self._process_group = model.requires_grad_(False), device, process_group
         self._rank = dist.get_rank(process_group) if process_group else 0
         self._ranks = dist.get_world_size(process_group) if process_group else 1
         for name, parameter in model.named_parameters():
-            parameter.data = self._shard(name, parameter.data)
+            if (dim := _split_dim(name, parameter)) is not None:
+                parameter.data = parameter.data.chunk(self._ranks, dim)[self._rank]
         self._layers = [_fuse_layer(layer, device) for layer in model.model.layers]
         model.to(device)
         release_free_memory()  # the projections as they were before fusing
@@ -51,51 +66,46 @@ class Decoder:
         self._kv_heads = config.num_key_value_heads // self._ranks
         channels = model.model.layers[0].self_attn.head_dim
         self._ops = best_ops(self._heads, self._kv_heads, channels, config.rms_norm_eps, model.dtype, device)
-        self._cache = KVCache(len(self._layers), self._kv_heads, channels, like=model.lm_head.weight)
-        self.bytes_per_token = self._cache.bytes_per_token
+        shapes = [(self._kv_heads, channels)] * len(self._layers)
+        self._cache = KVCache(shapes, model.lm_head.weight, max_cache_bytes)
 
-    def load(self, name: str, whole: torch.Tensor) -> None:
-        self._weights[name].copy_(self._shard(name, whole))
+    def load(self, weights: Weights) -> None:
+        for name, weight in self._weights.items():
+            if self._ranks == 1 or (dim := _split_dim(name, weight)) is None:
+                weight.copy_(weights.tensor(name))
+            else:
+                size = weight.shape[dim]
+                weight.copy_(weights.slice(name, dim, self._rank * size, (self._rank + 1) * size))
 
-    def release_cache(self) -> None:
-        if self._cache.capacity:
-            self._cache.clear()
-            release_free_memory()
+    def _prefill(self, tree: PrefixTree, slots: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
+        mask = AncestorMask(tree.ends, np.array(tree.positions), self._device)
 
-    def prefill(self, prompts: list[list[int]], live: list[np.ndarray]) -> tuple[torch.Tensor, list[Any]]:
-        tree = PrefixTree(prompts)
-        slots = self._cache.allocate(len(tree.tokens), live)
-        attention = TreeAttention(tree, self._heads // self._kv_heads, self.model.dtype, self._device)
-
-        def attend(qkv: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
+        def attention(qkv: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
             heads = qkv.unflatten(1, (self._heads + 2 * self._kv_heads, -1))
-            return attention(*heads.split([self._heads, self._kv_heads, self._kv_heads], 1)).flatten(1)
+            query, key, value = heads.split([self._heads, self._kv_heads, self._kv_heads], 1)
+            return attend(query, key, value, mask).flatten(1).contiguous()
 
-        hidden = self._forward(tree.tokens, tree.positions, slots, attend)
-        last = hidden[[int(path[-1]) for path in tree.paths]]
-        return self._ops.linear(last, self.model.lm_head.weight), [slots[path] for path in tree.paths]
+        hidden = self._forward(tree.tokens, self._tensor(tree.positions), slots, attention)
+        return self._ops.linear(hidden[last], self.model.lm_head.weight)
 
-    def decode(self, contexts: list[np.ndarray], tokens: list[int]) -> tuple[torch.Tensor, list[Any]]:
-        slots = self._cache.allocate(len(tokens), contexts)
-        positions = [len(context) for context in contexts]
-        # Padding repeats a row's own slot: another's could hold NaN, which no mask hides.
-        table = np.repeat(slots[:, None], max(positions) + 1, axis=1)
-        for row, context in zip(table, contexts, strict=True):
-            row[: len(context)] = context
-        attend = self._ops.attention(self._tensor(table), self._tensor(positions) + 1)
-        hidden = self._forward(tokens, positions, slots, attend)
-        extended = [row[: position + 1] for row, position in zip(table, positions, strict=True)]
-        return self._ops.linear(hidden, self.model.lm_head.weight), extended
+    def _decode(self, tokens: list[int], contexts: list[np.ndarray], slots: torch.Tensor) -> torch.Tensor:
+        table, lengths = self._table(contexts)
+        attention = functools.partial(self._ops.attend, table=table, lengths=lengths)
+        return self._ops.linear(
+            self._forward(tokens, lengths - 1, slots, attention), self.model.lm_head.weight
+        )
 
-    def _forward(self, tokens: list[int], positions: list[int], slots: Any, attend: Attend) -> torch.Tensor:
-        ops, model, slots = self._ops, self.model.model, self._tensor(slots)
+    def _forward(
+        self, tokens: list[int], positions: torch.Tensor, slots: torch.Tensor, attention: Attention
+    ) -> torch.Tensor:
+        ops, model = self._ops, self.model.model
         x = model.embed_tokens(self._tensor(tokens))
         residual = torch.zeros_like(x, dtype=torch.float32)
-        cos, sin = (wave[0] for wave in model.rotary_emb(residual, self._tensor(positions)[None]))
+        cos, sin = (wave[0] for wave in model.rotary_emb(residual, positions[None]))
         for layer, cache in zip(self._layers, self._cache.layers, strict=True):
             qkv = ops.linear(ops.add_norm(residual, x, layer.attention_norm), *layer.qkv)
             ops.rotate_and_store(qkv, layer.head_norms, cos, sin, cache, slots)
-            x = self._project_and_reduce(attend(qkv, cache), *layer.out)
+            x = self._project_and_reduce(attention(qkv, cache), *layer.out)
             gate_up = ops.linear(ops.add_norm(residual, x, layer.mlp_norm), *layer.gate_up)
             x = self._project_and_reduce(ops.swiglu(gate_up), *layer.down)
         return ops.add_norm(residual, x, model.norm.weight)
@@ -109,12 +119,10 @@ class Decoder:
             dist.all_reduce(x, group=self._process_group)
         return x
 
-    def _shard(self, name: str, whole: torch.Tensor) -> torch.Tensor:
-        dim = _SPLIT.get(name.split(".")[-2], whole.ndim)
-        return whole.chunk(self._ranks, dim)[self._rank] if dim < whole.ndim else whole
 
-    def _tensor(self, integers: Any) -> torch.Tensor:
-        return torch.as_tensor(integers, dtype=torch.int64, device=self._device)
+def _split_dim(name: str, weight: torch.Tensor) -> int | None:
+    dim = _SPLIT.get(name.split(".")[-2], weight.ndim)
+    return dim if dim < weight.ndim else None
 
 
 def _fuse_layer(layer: Any, device: torch.device) -> _Layer:

@@ -11,20 +11,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from forge.errors import ActorBrokenError, ServiceUnavailableError, WeightsError
 from forge.generation.config import EngineArgs
-from forge.generation.protocol import Output, Request, Weights, half_loaded
-from forge.generation.pytorch.decoder import Decoder
-from forge.generation.pytorch.general import GeneralRunner
-from forge.generation.pytorch.scheduler import RequestState, Runner, Scheduler
-from forge.models.loading import (
-    check_tensor_parallel,
-    compute_dtype,
-    load_model,
-    named_weights,
-    supports_prefix_tree,
-)
+from forge.generation.protocol import Output, Request, Weights, half_loaded, is_sticky
+from forge.generation.pytorch.runners import load_runner
+from forge.generation.pytorch.scheduler import RequestState, Scheduler
+from forge.models.loading import check_tensor_parallel, context_length, load_model_config
 from forge.util.cores import CoreShare
 from forge.util.logging import get_logger
 
@@ -32,6 +26,8 @@ logger = get_logger(__name__)
 
 _IDLE_SECONDS = 60  # rank 0 speaks at least this often, or the others' collective would time out
 _ACTION_SECONDS = 600  # how long a rank waits for its own copy of an action that rank 0 announced
+# Not cuDNN's, which builds a plan for each new shape: a sampler has a new one at every step.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class PytorchEngine:
@@ -41,16 +37,13 @@ class PytorchEngine:
         self, folder: str, args: EngineArgs, to_text: Callable[[list[int]], str], device: torch.device
     ) -> None:
         """Load the model. With tensor parallelism, the default process group must span the replica."""
-        model = load_model(folder, compute_dtype(args.dtype, device), args.trust_remote_code)
-        check_tensor_parallel(model.config, args.tensor_parallel_size, "engine_args.tensor_parallel_size")
+        config = load_model_config(folder, args.trust_remote_code)
+        check_tensor_parallel(config, args.tensor_parallel_size, "engine_args.tensor_parallel_size")
         self._process_group = dist.new_group() if args.tensor_parallel_size > 1 else None
         self._is_leader = not self._process_group or dist.get_rank() == 0
         self._device = device
-        self._runner: Runner = (
-            Decoder(model, device, self._process_group)
-            if supports_prefix_tree(model.config)
-            else GeneralRunner(model, device)
-        )
+        self.context = context_length(config, args.max_model_len)
+        self._runner = load_runner(folder, args, device, self._process_group)
         self._scheduler = Scheduler(self._runner, args, to_text, self._process_group)
         self._cores = CoreShare()
         self._inspection_state: dict[str, Any] = {}
@@ -84,8 +77,7 @@ class PytorchEngine:
     async def load(self, weights: Weights, version: int, drain: bool) -> None:
         def swap() -> None:
             self._load_error = half_loaded(version)
-            for name in named_weights(self._runner.model):
-                self._runner.load(name, weights.tensor(name))
+            self._runner.load(weights)
             self._scheduler.version, self._load_error = version, None
 
         await self._between_steps(swap, drain)
@@ -127,7 +119,8 @@ class PytorchEngine:
     def _run_thread(self) -> None:
         """Serve commands, and leave no caller waiting however that ends."""
         try:
-            self._serve()
+            with sdpa_kernel(_ATTENTION_KERNELS):
+                self._serve()
             self._exit_error = ServiceUnavailableError("The generator has been shut down.")
         except BaseException as error:
             self._exit_error = ActorBrokenError(
@@ -139,8 +132,8 @@ class PytorchEngine:
 
     @torch.no_grad()
     def _serve(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
+        if self._device.type != "cpu":
+            torch.accelerator.set_device_index(self._device.index)
         while self._handle_commands(wait=True):
             with self._cores.busy():
                 while self._calls or self._draining:
@@ -206,11 +199,11 @@ class PytorchEngine:
         self._cores.rebalance()
         try:
             _resolve(result.set_result, action())
-        except (torch.AcceleratorError, dist.DistError):
-            raise  # the device or the process group will never work again
         except StopIteration:  # an asyncio future refuses it, and would never finish
             _resolve(result.set_exception, RuntimeError("The function raised StopIteration."))
         except Exception as error:
+            if is_sticky(error):
+                raise
             _resolve(result.set_exception, error)
 
     def _fail_calls(self, error: Exception) -> None:

@@ -1,83 +1,192 @@
-"""Any causal model of transformers, through its own forward pass and cache."""
+"""Any causal model of transformers, through its own forward pass and cache.
+
+Prompts are read without padding, which a recurrent layer might take for text. Then their caches are merged,
+so that one forward pass extends them all.
+"""
 
 import inspect
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import cache_utils
 
-from forge.models.loading import named_weights
+from forge.generation.protocol import Weights
+from forge.generation.pytorch.probe import Probe
+from forge.generation.pytorch.shards import load_shards
+from forge.util.logging import get_logger
+
+logger = get_logger(__name__)
+
+# The layers of a cache that hold nothing but keys, values and states of a fixed size.
+_MERGEABLE = {
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+}
 
 
 @dataclass(eq=False)
-class _PaddedBatch:
-    """Prompts that arrived together, padded on the left. Caches differ too much by model to merge two."""
+class _Batch:
+    """Sequences that share a cache, in which the shorter ones are padded on the left."""
 
-    tokens: torch.Tensor
-    mask: torch.Tensor
+    rows: list[list[int]]
     cache: Any = None
 
+    @property
+    def width(self) -> int:
+        return max(map(len, self.rows))
 
-Context = tuple[_PaddedBatch, int]
+
+Context = tuple[_Batch, int]
 
 
 class GeneralRunner:
-    """A runner whose contexts are rows of padded batches."""
+    """A runner whose contexts are rows of batches."""
 
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self.model, self._device = model.requires_grad_(False).to(device), device
-        self._weights = named_weights(model)
+    def __init__(self, model: Any, device: torch.device, probe: Probe) -> None:
+        self.model, self._device = model, device
         self._accepted = inspect.signature(model.forward).parameters
-        config = model.config.get_text_config()
-        self.bytes_per_token = 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize
+        self._cache_name = "cache_params" if "cache_params" in self._accepted else "past_key_values"
 
-    def load(self, name: str, whole: torch.Tensor) -> None:
-        self._weights[name].copy_(whole)
+        self._merges, self._caches = False, True
+
+        _, [(batch, _)] = self.prefill([probe.sequences[0][:1]], [])
+        layers = getattr(batch.cache, "layers", [])
+        self._bytes_per_token = sum(layer.keys.nbytes + layer.values.nbytes for layer in _with_keys(layers))
+        self._bytes_per_row = sum(states[i].nbytes for layer in layers for states, i in _states(layer))
+        self._merges = type(batch.cache) is cache_utils.DynamicCache and all(
+            type(layer).__name__ in _MERGEABLE for layer in layers
+        )
+        fault = probe.fault(lambda: self)
+        if fault and self._merges:
+            logger.warning("Sampling only prompts of one length together: with padding, %s.", fault)
+            self._merges = False
+            fault = probe.fault(lambda: self)
+        if fault:
+            logger.warning("Sampling without the model's cache, which is slow: with it, %s.", fault)
+            self._caches = False
+
+    def load(self, weights: Weights) -> None:
+        load_shards(self.model, weights)
+
+    def cache_bytes(self, prompt_tokens: int, new_tokens: int, branches: int) -> int:
+        tokens = prompt_tokens + new_tokens
+        return branches * (self._bytes_per_row + (tokens + _max_padding(tokens)) * self._bytes_per_token)
 
     def release_cache(self) -> None:
         """Do nothing: each cache has gone with its contexts."""
 
-    def prefill(self, prompts: list[list[int]], live: list[Context]) -> tuple[torch.Tensor, list[Any]]:
-        width = max(map(len, prompts))
-        tokens = torch.tensor([[-1] * (width - len(p)) + p for p in prompts], device=self._device)
-        batch = _PaddedBatch(tokens.clamp(min=0), (tokens >= 0).long())
-        return self._forward(batch), [(batch, row) for row in range(len(prompts))]
+    def prefill(self, prompts: list[list[int]], live: list[Context]) -> tuple[Tensor, list[Any]]:
+        by_length = defaultdict(list)
+        for index, prompt in enumerate(prompts):
+            by_length[len(prompt)].append(index)
+        return self._run({_Batch([list(prompts[i]) for i in same]): same for same in by_length.values()})
 
-    def decode(self, contexts: list[Context], tokens: list[int]) -> tuple[torch.Tensor, list[Any]]:
+    def decode(
+        self, contexts: list[Context], tokens: list[int], live: list[Context]
+    ) -> tuple[Tensor, list[Any]]:
         members = defaultdict(list)
         for index, (batch, _) in enumerate(contexts):
             members[batch].append(index)
-        logits, extended = {}, {}
         for batch, indices in members.items():
             self._select_rows(batch, [contexts[i][1] for i in indices])
-            new = batch.tokens.new_tensor([[tokens[i]] for i in indices])
-            batch.tokens = torch.cat([batch.tokens, new], dim=1)
-            batch.mask = torch.cat([batch.mask, torch.ones_like(new)], dim=1)
+        if self._merges:
+            _merge_similar(members)
+        for batch, indices in members.items():
+            for row, index in zip(batch.rows, indices, strict=True):
+                row.append(tokens[index])
+        return self._run(members)
+
+    def _run(self, members: dict[_Batch, list[int]]) -> tuple[Tensor, list[Any]]:
+        """Run each batch. Its rows' logits and contexts go to the places that `members` lists."""
+        logits, contexts = {}, {}
+        for batch, indices in members.items():
             for row, (index, scores) in enumerate(zip(indices, self._forward(batch), strict=True)):
-                logits[index], extended[index] = scores, (batch, row)
-        order = range(len(contexts))
-        return torch.stack([logits[i] for i in order]), [extended[i] for i in order]
+                logits[index], contexts[index] = scores, (batch, row)
+        order = range(len(logits))
+        return torch.stack([logits[i] for i in order]), [contexts[i] for i in order]
 
-    def _select_rows(self, batch: _PaddedBatch, rows: list[int]) -> None:
-        if rows != list(range(len(batch.tokens))):
-            index = batch.tokens.new_tensor(rows)
-            batch.tokens, batch.mask = batch.tokens[index], batch.mask[index]
+    def _select_rows(self, batch: _Batch, rows: list[int]) -> None:
+        if rows != list(range(len(batch.rows))):
+            width, batch.rows = batch.width, [batch.rows[row].copy() for row in rows]
             if batch.cache is not None:
-                batch.cache.reorder_cache(index)
+                batch.cache.reorder_cache(self._tensor(rows))
+            if batch.width < width:
+                _set_width(batch.cache, batch.width)
 
-    def _forward(self, batch: _PaddedBatch) -> torch.Tensor:
+    def _forward(self, batch: _Batch) -> Tensor:
         """Return next-token logits. A model that keeps no cache gets the whole sequence each time."""
-        unseen = slice(None if batch.cache is None else -1, None)
+        width, lengths = batch.width, self._tensor([[len(row)] for row in batch.rows])
+        unseen = width if batch.cache is None else 1
+        positions = torch.arange(-width, 0, device=self._device) + lengths
+        is_padded = min(map(len, batch.rows)) < width and _with_keys(batch.cache.layers)
         inputs = {
-            "attention_mask": batch.mask,
-            "position_ids": (batch.mask.cumsum(1) - 1).clamp(min=0)[:, unseen],
-            "past_key_values": batch.cache,
+            "attention_mask": (positions >= 0).long() if is_padded else None,
+            "position_ids": positions[:, -unseen:],
+            self._cache_name: batch.cache,
             "use_cache": True,
             "logits_to_keep": 1,
         }
         output = self.model(
-            batch.tokens[:, unseen], **{k: v for k, v in inputs.items() if k in self._accepted}
+            self._tensor([row[-unseen:] for row in batch.rows]),
+            **{name: value for name, value in inputs.items() if name in self._accepted},
         )
-        batch.cache = output.get("past_key_values")
+        cache = output.get(self._cache_name)
+        batch.cache = cache if self._caches and hasattr(cache, "reorder_cache") else None
         return output.logits[:, -1]
+
+    def _tensor(self, integers: Any) -> Tensor:
+        return torch.tensor(integers).to(self._device, non_blocking=True)
+
+
+def _max_padding(length: int) -> int:
+    return 64 + length // 4
+
+
+def _merge_similar(members: dict[_Batch, list[int]]) -> None:
+    """Move each batch into the next wider one, unless that would pad a row too much."""
+    wider, *others = sorted(members, key=lambda batch: -batch.width)
+    for batch in others:
+        shortest = min(map(len, batch.rows))
+        if wider.width - shortest > _max_padding(shortest):
+            wider = batch
+            continue
+        _set_width(batch.cache, wider.width)
+        for into, layer in zip(_with_keys(wider.cache.layers), _with_keys(batch.cache.layers), strict=True):
+            into.keys, into.values = (
+                torch.cat([into.keys, layer.keys]),
+                torch.cat([into.values, layer.values]),
+            )
+        for into, layer in zip(wider.cache.layers, batch.cache.layers, strict=True):
+            for (states, i), (added, _) in zip(_states(into), _states(layer), strict=True):
+                states[i] = torch.cat([states[i], added[i]])
+        wider.rows += batch.rows
+        members[wider] += members.pop(batch)
+        batch.cache = None
+
+
+def _set_width(cache: Any, width: int) -> None:
+    """Add or remove padding on the left of a cache's keys and values."""
+    for layer in _with_keys(cache.layers):
+        kept = width
+        if layer.is_sliding:
+            layer.cumulative_length, kept = width, min(width, layer.sliding_window - 1)
+        change = (0, 0, kept - layer.keys.shape[-2], 0)
+        layer.keys, layer.values = pad(layer.keys, change), pad(layer.values, change)
+
+
+def _with_keys(layers: list[Any]) -> list[Any]:
+    return [layer for layer in layers if getattr(layer, "keys", None) is not None]
+
+
+def _states(layer: Any) -> Iterator[tuple[dict[int, Tensor], int]]:
+    """Yield where each of a layer's convolutional and recurrent states lies."""
+    for states in (getattr(layer, "conv_states", {}), getattr(layer, "recurrent_states", {})):
+        yield from ((states, i) for i in states if states[i] is not None)

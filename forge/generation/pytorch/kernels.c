@@ -127,14 +127,16 @@ void rotate_and_store(real *qkv, const real *query_norm, const real *key_norm, c
 }
 
 // One key-value head of one row, LANES slots at a time, with a running softmax.
-INLINE void attend_head(real *out, const real *query, const real *cache, const i64 *slots, i64 length) {
+INLINE void attend_head(real *out, const real *query, const real *cache, const i64 *slots, i64 length,
+                        float divisor, float softcap, const float *sinks) {
     const ints lane = (ints){EVEN} / 2;
     const floats zero = {0};
     floats q[GROUP][PARTS], mixed[GROUP][PARTS] = {0}, total[GROUP] = {0};
     float peak[GROUP];
     for (int g = 0; g < GROUP; g++) {
-        peak[g] = -INFINITY;
-        for (int i = 0; i < PARTS; i++) q[g][i] = load(query + g * CHANNELS + LANES * i) / sqrtf(CHANNELS);
+        peak[g] = sinks ? sinks[g] : -INFINITY;
+        total[g][0] = sinks ? 1 : 0;
+        for (int i = 0; i < PARTS; i++) q[g][i] = load(query + g * CHANNELS + LANES * i) / divisor;
     }
     for (i64 start = 0; start < length; start += LANES) {
         int count = length - start < LANES ? length - start : LANES;
@@ -152,6 +154,7 @@ INLINE void attend_head(real *out, const real *query, const real *cache, const i
         }
         for (int g = 0; g < GROUP; g++) {
             floats scores = sum_each(products[g]);
+            if (softcap) scores = softcap * (1 - 2 / (1 + exponential(scores * (2 / softcap))));  // tanh
             float top = peak[g];
             for (int t = 0; t < LANES; t++) top = scores[t] > top ? scores[t] : top;
             if (top > peak[g]) {
@@ -173,13 +176,14 @@ INLINE void attend_head(real *out, const real *query, const real *cache, const i
 }
 
 // Neighbouring rows share a prompt, so after the first of them its keys come from the processor's cache.
-void attend(real *out, const real *qkv, const real *cache, const i64 *table, const i64 *lengths, i64 rows,
-            i64 longest) {
+void attend(real *out, const real *query, i64 stride, const real *cache, const i64 *table, const i64 *lengths,
+            i64 rows, i64 longest, const float *sinks, double divisor, double softcap) {
 #pragma omp parallel for collapse(2) schedule(dynamic, KV_HEADS)
     for (i64 row = 0; row < rows; row++)
         for (i64 head = 0; head < KV_HEADS; head++)
-            attend_head(out + (row * HEADS + head * GROUP) * CHANNELS, qkv + row * QKV_WIDTH + head * GROUP * CHANNELS,
-                        cache + head * CHANNELS, table + row * longest, lengths[row]);
+            attend_head(out + (row * HEADS + head * GROUP) * CHANNELS, query + row * stride + head * GROUP * CHANNELS,
+                        cache + head * CHANNELS, table + row * longest, lengths[row], divisor, softcap,
+                        sinks ? sinks + head * GROUP : NULL);
 }
 
 #if BF16 && defined(__AVX512BF16__)

@@ -1,12 +1,14 @@
 """`kernels.c` behind the interface of `TorchOps`. It compiles in about a second, once per model shape."""
 
 import ctypes
+import functools
 import hashlib
 import os
 import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -33,6 +35,23 @@ def best_ops(
             get_logger(__name__).info("Sampling with plain torch; a C compiler with OpenMP makes it faster.")
             get_logger(__name__).debug("%s %s", error, getattr(error, "stderr", ""))
     return TorchOps(heads, kv_heads, channels, eps)
+
+
+def use_native_linear(model: torch.nn.Module, device: torch.device) -> None:
+    """Give a model's linear layers the compiled matmul, where there is one. Call it before splitting them."""
+
+    def forward(module: torch.nn.Linear, x: Tensor) -> Tensor:
+        weight = module.weight
+        if torch.is_grad_enabled() or not (x.dtype == weight.dtype == dtype and weight.is_contiguous()):
+            return torch.nn.Linear.forward(module, x)
+        rows = ops.linear(x.reshape(-1, x.shape[-1]).contiguous(), weight, module.bias)
+        return rows.view(*x.shape[:-1], len(weight))
+
+    dtype = cast(torch.dtype, model.dtype)
+    ops = best_ops(1, 1, 32, 0.0, dtype, device)  # the matmul is the same for every shape of attention
+    for module in model.modules():
+        if isinstance(ops, NativeOps) and type(module) is torch.nn.Linear:
+            vars(module)["forward"] = functools.partial(forward, module)
 
 
 class NativeOps(TorchOps):
@@ -77,17 +96,26 @@ class NativeOps(TorchOps):
     ) -> None:
         _call(self._library.rotate_and_store, qkv, *norms or (0, 0), cos, sin, cache, slots, qkv.shape[0])
 
-    def attention(self, table: Tensor, lengths: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        def attend(qkv: Tensor, cache: Tensor) -> Tensor:
-            out = qkv.new_empty(qkv.shape[0], self.heads * self.channels)
-            _call(self._library.attend, out, qkv, cache, table, lengths, *table.shape)
-            return out
+    def attend(
+        self,
+        query: Tensor,
+        cache: Tensor,
+        table: Tensor,
+        lengths: Tensor,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        out = query.new_empty(len(query), self.heads * self.channels)
+        divisor = 1 / scale if scale else self.channels**0.5
+        scoring = 0 if sinks is None else sinks.float(), divisor, float(softcap or 0)
+        _call(self._library.attend, out, query, query.shape[1], cache, table, lengths, *table.shape, *scoring)
+        return out
 
-        return attend
 
-
-def _call(kernel: Callable[..., None], *arguments: Tensor | int) -> None:
-    kernel(*[ctypes.c_int64(a if isinstance(a, int) else a.data_ptr()) for a in arguments])
+def _call(kernel: Callable[..., None], *arguments: Tensor | int | float) -> None:
+    values = (a.data_ptr() if isinstance(a, Tensor) else a for a in arguments)
+    kernel(*[ctypes.c_double(a) if isinstance(a, float) else ctypes.c_int64(a) for a in values])
 
 
 def _compile(constants: dict[str, object]) -> ctypes.CDLL:

@@ -1,11 +1,12 @@
 """The decoder's operations in plain torch. They run on any device, and define what `native` must compute."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+_GATHERED_BYTES = 1 << 28  # the most keys and values that attention copies out of the cache at a time
 
 
 @dataclass
@@ -44,18 +45,42 @@ class TorchOps:
             target.copy_(x * cos[:, None] + torch.cat([-high, low], dim=-1) * sin[:, None])
         cache[slots] = heads[:, self.heads :].unflatten(1, (2, self.kv_heads))
 
-    def attention(self, table: Tensor, lengths: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """`attend(qkv, cache)`, in which row i attends to the slots `table[i, : lengths[i]]`."""
-        mask = (torch.arange(table.shape[1], device=table.device) < lengths[:, None])[:, None, None]
+    def attend(
+        self,
+        query: Tensor,
+        cache: Tensor,
+        table: Tensor,
+        lengths: Tensor,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Attend from row i of `query`, whose first columns are its heads, to `table[i, : lengths[i]]`.
 
-        def attend(qkv: Tensor, cache: Tensor) -> Tensor:
-            query = qkv[:, : self.heads * self.channels].unflatten(1, (self.kv_heads, -1, self.channels))
+        `softcap` bounds the scores. `sinks` has a score for each head that takes a share, and adds nothing.
+        """
+        query = query[:, : self.heads * self.channels].unflatten(1, (self.kv_heads, -1, self.channels))
+        visible = (torch.arange(table.shape[1], device=table.device) < lengths[:, None])[:, None, None]
+        rows = max(1, _GATHERED_BYTES // (table.shape[1] * cache[0].nbytes))
+        outputs = []
+        for queries, slots, mask in zip(
+            query.split(rows), table.split(rows), visible.split(rows), strict=True
+        ):
             key, value = (
-                cache.index_select(0, table.flatten()).unflatten(0, table.shape).permute(2, 0, 3, 1, 4)
+                cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).permute(2, 0, 3, 1, 4)
             )
-            return functional.scaled_dot_product_attention(query, key, value, mask).flatten(1)
-
-        return attend
+            if not softcap and sinks is None:
+                outputs.append(
+                    functional.scaled_dot_product_attention(queries, key, value, mask, scale=scale)
+                )
+                continue
+            scores = (queries @ key.mT).float() * (scale or self.channels**-0.5)
+            scores = (softcap * (scores / softcap).tanh() if softcap else scores).where(mask, -torch.inf)
+            total = scores.logsumexp(-1, keepdim=True)
+            if sinks is not None:
+                total = total.logaddexp(sinks.view(self.kv_heads, -1, 1).float())
+            outputs.append((scores - total).exp().to(value.dtype) @ value)
+        return torch.cat(outputs).flatten(1)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return functional.rms_norm(x, weight.shape, eps=self.eps) * weight

@@ -1,7 +1,7 @@
 """Turn logits into tokens. Randomness comes in as numbers, so each completion owns its stream."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +11,7 @@ _BELOW_ONE = 1 - 2**-22  # stays below the total when multiplied by it in fp32
 
 
 class Draws(NamedTuple):
-    """What was drawn from each row of logits."""
+    """What was drawn from each row of logits, on the host."""
 
     tokens: torch.Tensor
     """[rows, draws]: one for each uniform number. Short rows are padded."""
@@ -24,12 +24,17 @@ class Draws(NamedTuple):
 
 def draw(logits: torch.Tensor, params: list[SamplingParams], uniforms: list[list[float]]) -> Draws:
     """Draw a token from each row of logits for each of that row's uniform numbers."""
+
+    def tensor(values: list[Any]) -> torch.Tensor:
+        return torch.tensor(values).to(logits.device, non_blocking=True)
+
     logits = logits.float()
     if any(p.temperature not in (0, 1) for p in params):
-        logits = logits / logits.new_tensor([p.temperature or 1 for p in params])[:, None]
+        logits = logits / tensor([p.temperature or 1.0 for p in params])[:, None]
     truncated = [row for row, p in enumerate(params) if p.truncates]
-    for row in truncated:
-        _truncate(logits[row], params[row])
+    for top_k, top_p in {(params[row].top_k, params[row].top_p) for row in truncated}:
+        rows = tensor([row for row in truncated if (params[row].top_k, params[row].top_p) == (top_k, top_p)])
+        logits[rows] = _truncate(logits[rows], top_k, top_p)
 
     width = max(map(len, uniforms))
     probabilities = logits.softmax(-1)
@@ -38,39 +43,49 @@ def draw(logits: torch.Tensor, params: list[SamplingParams], uniforms: list[list
     if not all(greedy):
         # Inverting the cumulative distribution is many times cheaper than torch.multinomial.
         cumulative = probabilities.cumsum(-1)
-        points = logits.new_tensor([row + [0] * (width - len(row)) for row in uniforms])
+        points = tensor([row + [0.0] * (width - len(row)) for row in uniforms])
         drawn = torch.searchsorted(cumulative, points.clamp(max=_BELOW_ONE) * cumulative[:, -1:], right=True)
         drawn = drawn.clamp(max=logits.shape[1] - 1)  # NaN sorts past the end
-        tokens = drawn if tokens is None else tokens.where(drawn.new_tensor(greedy).bool()[:, None], drawn)
+        tokens = drawn if tokens is None else tokens.where(tensor(greedy)[:, None], drawn)
     assert tokens is not None
-    logprobs = probabilities.gather(1, tokens).log()
-    return Draws(tokens.contiguous(), logprobs, _kept_ids(logits, truncated), _top_logprobs(logits, params))
 
-
-def _truncate(logits: torch.Tensor, params: SamplingParams) -> None:
-    """Apply top-k and then top-p to one row, in place."""
-    best, tokens = logits.topk(min(params.top_k, len(logits)) if params.top_k > 0 else len(logits))
-    if params.top_p < 1:
-        probabilities = best.softmax(0)
-        best.masked_fill_(probabilities.cumsum(0) - probabilities >= params.top_p, -torch.inf)
-    logits.fill_(-torch.inf).scatter_(0, tokens, best)
-
-
-def _kept_ids(logits: torch.Tensor, rows: list[int]) -> dict[int, list[int]]:
-    if not rows:
-        return {}
-    kept = logits[rows] > -torch.inf
-    ids = kept.nonzero()[:, 1].cpu().split(kept.sum(1).tolist())
-    return {row: row_ids.tolist() for row, row_ids in zip(rows, ids, strict=True)}
-
-
-def _top_logprobs(logits: torch.Tensor, params: list[SamplingParams]) -> dict[int, dict[int, float]]:
-    """Each row's likeliest tokens in order, without those that can't be drawn."""
     counts = {row: p.logprobs for row, p in enumerate(params) if p.logprobs}
-    if not counts:
-        return {}
-    best, tokens = logits[list(counts)].log_softmax(-1).topk(max(counts.values()))
-    return {
-        row: {token: value for token, value in zip(ids[:count], values, strict=False) if value > -math.inf}
-        for (row, count), ids, values in zip(counts.items(), tokens.tolist(), best.tolist(), strict=True)
+    results = {"tokens": tokens, "logprobs": probabilities.gather(1, tokens).log()}
+    if counts:
+        best = logits[tensor(list(counts))].log_softmax(-1).topk(max(counts.values()))
+        results["best"], results["best_tokens"] = best
+    if truncated:
+        results["kept"] = logits[tensor(truncated)] > -torch.inf
+    results = _to_host(results)
+    kept_ids = {row: results["kept"][i].nonzero()[:, 0].tolist() for i, row in enumerate(truncated)}
+    top_logprobs = {
+        row: _possible(results["best_tokens"][i, :count], results["best"][i, :count])
+        for i, (row, count) in enumerate(counts.items())
     }
+    return Draws(results["tokens"], results["logprobs"], kept_ids, top_logprobs)
+
+
+def _truncate(logits: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
+    """Apply top-k and then top-p to each row, in place."""
+    best, tokens = logits.topk(min(top_k, logits.shape[1]) if top_k > 0 else logits.shape[1])
+    if top_p < 1:
+        probabilities = best.softmax(1)
+        best.masked_fill_(probabilities.cumsum(1) - probabilities >= top_p, -torch.inf)
+    return logits.fill_(-torch.inf).scatter_(1, tokens, best)
+
+
+def _to_host(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Bring tensors to the host in one read, as each read waits for the device."""
+    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # so that each starts aligned
+    parts = [tensors[name].contiguous().view(-1).view(torch.uint8) for name in names]
+    received = torch.cat(parts).cpu().split([len(part) for part in parts])
+    return {
+        name: part.view(tensors[name].dtype).view(tensors[name].shape)
+        for name, part in zip(names, received, strict=True)
+    }
+
+
+def _possible(tokens: torch.Tensor, logprobs: torch.Tensor) -> dict[int, float]:
+    """Each token's log-probability, without the tokens that can't be drawn."""
+    pairs = zip(tokens.tolist(), logprobs.tolist(), strict=True)
+    return {token: logprob for token, logprob in pairs if logprob > -math.inf}

@@ -15,12 +15,14 @@ from forge.errors import ActorBrokenError, ConfigError
 from forge.generation.config import VLLM_MAX_KEPT, EngineArgs
 from forge.generation.protocol import Output, Request, Weights, half_loaded
 from forge.generation.vllm import worker
-from forge.generation.vllm.startup import check_updatable, start_vllm
+from forge.generation.vllm.startup import start_vllm
+from forge.models.loading import context_length
 from forge.util.logging import get_logger
 
 logger = get_logger(__name__)
 
 _RPC_SECONDS = 1800
+_DRAIN_BEAT_SECONDS = 60  # rank 0 speaks this often during a drain, or the others' collective would time out
 
 
 class VllmEngine:
@@ -30,18 +32,21 @@ class VllmEngine:
         self, folder: str, skeleton: Any, args: EngineArgs, device: torch.device, shares_gpu: bool
     ) -> None:
         """Start vLLM. With several ranks, the default process group must span them."""
-        check_updatable(folder, skeleton, device)
         self._version: int | None = None
-        self._skeleton = skeleton
         self._vocabulary = skeleton.config.get_text_config().vocab_size
         self._ranks = args.tensor_parallel_size
         self._rank = dist.get_rank() if self._ranks > 1 else 0
-        self._llm = start_vllm(folder, args, device, shares_gpu) if self._rank == 0 else None
+        self._llm, self._form = None, None
+        self.context = context_length(skeleton.config, args.max_model_len)
+        if self._rank == 0:
+            self._form = worker.StoredForm(folder, skeleton, device)
+            self._llm = start_vllm(folder, args, device, shares_gpu)
+            self.context = min(self.context, self._llm.model_config.max_model_len)
         self._running: set[asyncio.Future[Any]] = set()
         self._admitting = asyncio.Event()
         self._admitting.set()
         self._load_error: Exception | None = None
-        self._control_error: Exception | None = None
+        self._broken: ActorBrokenError | None = None
 
     @property
     def version(self) -> int | None:
@@ -77,8 +82,8 @@ class VllmEngine:
     async def load(self, weights: Weights, version: int, drain: bool) -> None:
         self._admitting.clear()
         try:
-            if drain and self._running:
-                await asyncio.wait(self._running)
+            if drain:
+                await self._watch(self._drain())
             await self._watch(self._swap(weights, version))
         finally:
             self._admitting.set()
@@ -94,8 +99,8 @@ class VllmEngine:
     def _check_alive(self) -> None:
         if self._llm and self._llm.errored:
             raise ActorBrokenError("lost its vLLM engine, whose log is above")
-        if self._control_error:
-            raise ActorBrokenError(f"lost control of its vLLM engine: {self._control_error!r}")
+        if self._broken:
+            raise self._broken
 
     async def _watch(self, work: Awaitable[Any]) -> Any:
         """Await `work` while vLLM lives. Once its processes have died, its calls may never end."""
@@ -113,8 +118,20 @@ class VllmEngine:
         try:
             return await call
         except Exception as error:
-            self._control_error = error
+            self._broken = ActorBrokenError(f"lost control of its vLLM engine: {error!r}")
             raise
+
+    async def _drain(self) -> None:
+        """Wait, on every rank, until rank 0's running requests have ended, however long they take."""
+        while await self._from_rank_0(not all(task.done() for task in self._running)):
+            if self._running:
+                await asyncio.wait(self._running, timeout=_DRAIN_BEAT_SECONDS)
+
+    async def _from_rank_0(self, value: Any) -> Any:
+        box = [value]
+        if self._ranks > 1:
+            await asyncio.to_thread(dist.broadcast_object_list, box, src=0, device=torch.device("cpu"))
+        return box[0]
 
     async def _swap(self, weights: Weights, version: int) -> None:
         try:
@@ -122,10 +139,10 @@ class VllmEngine:
                 # Clearing the cache makes running requests recompute their keys with the new weights.
                 await self._control(self._llm.pause_generation(mode="keep", clear_cache=True))
             self._load_error = half_loaded(version)
-            await self._on_workers(functools.partial(worker.load, weights, self._skeleton), raise_any=True)
+            await self._on_workers(functools.partial(worker.load, weights, self._form), raise_any=True)
             self._version, self._load_error = version, None
         finally:
-            if self._llm:
+            if self._llm and not self._broken:
                 await self._control(self._llm.resume_generation())
 
     async def _complete(self, name: str, request: Request, index: int) -> Output:
@@ -166,13 +183,14 @@ class VllmEngine:
 
     async def _on_workers(self, function: Callable[[Any], Any], raise_any: bool) -> Any:
         """Run `function(worker)` on every worker, and return the value of this rank's."""
-        replies: list[Any] = [None] * self._ranks
+        replies = None
         if self._llm:
             pickled = cloudpickle.dumps(function)
             replies = await self._control(self._llm.collective_rpc("forge_run", _RPC_SECONDS, (pickled,)))
-        if self._ranks > 1:
-            await asyncio.to_thread(dist.broadcast_object_list, replies, src=0, device=torch.device("cpu"))
-        outcomes = [cloudpickle.loads(reply) for reply in replies]
+        outcomes = [cloudpickle.loads(reply) for reply in await self._from_rank_0(replies)]
+        if broken := [error for _, error in outcomes if isinstance(error, ActorBrokenError)]:
+            self._broken = broken[0]
+            raise self._broken
         for _, error in outcomes if raise_any else [outcomes[self._rank]]:
             if error:
                 raise error

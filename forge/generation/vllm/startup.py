@@ -1,16 +1,14 @@
-"""Start vLLM with the settings that Forge depends on, for a model whose weights it can take."""
+"""Start vLLM with the settings that Forge depends on."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from forge.errors import ConfigError
 from forge.generation.config import EngineArgs
 from forge.generation.vllm import worker
-from forge.models.loading import compute_dtype, context_length, load_model_config, named_weights
+from forge.models.loading import compute_dtype, context_length, load_model_config
 from forge.util.logging import get_logger
 
 logger = get_logger(__name__)
@@ -29,6 +27,7 @@ def start_vllm(folder: str, args: EngineArgs, device: torch.device, shares_gpu: 
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     from vllm import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
     from vllm.v1.engine.async_llm import AsyncLLM
 
     model_config = load_model_config(folder, args.trust_remote_code)
@@ -40,6 +39,7 @@ def start_vllm(folder: str, args: EngineArgs, device: torch.device, shares_gpu: 
         "worker_extension_cls": f"{worker.__name__}.{worker.WorkerExtension.__name__}",
         "logprobs_mode": "processed_logprobs",  # of the distribution that is really drawn from
         "generation_config": "vllm",  # not the sampling defaults that ship with the model
+        "language_model_only": True,  # prompts have no images, so a tower would only take memory
     }
     defaults = _defaults(args, device, shares_gpu)
     defaults["max_logprobs"] = model_config.get_text_config().vocab_size  # vLLM's own limit is 20
@@ -48,7 +48,8 @@ def start_vllm(folder: str, args: EngineArgs, device: torch.device, shares_gpu: 
         engine_args = AsyncEngineArgs(**defaults | given | required)
     except TypeError as error:
         raise ConfigError(f"engine_args: {error}") from None
-    llm = AsyncLLM.from_engine_args(engine_args)
+    # The limits of a batch follow from the card and this context. With none, they suit a small card.
+    llm = AsyncLLM.from_engine_args(engine_args, usage_context=UsageContext.LLM_CLASS)
     if (fits := llm.model_config.max_model_len) < context:
         logger.warning(
             "vLLM takes sequences of up to %d tokens, not the model's %d. A larger cache may allow more.",
@@ -58,28 +59,11 @@ def start_vllm(folder: str, args: EngineArgs, device: torch.device, shares_gpu: 
     return llm
 
 
-def check_updatable(folder: str, skeleton: Any, device: torch.device) -> None:
-    """Refuse a model that vLLM would load once, and then get wrong in an update without saying so."""
-    in_files: dict[str, list[int]] = {}
-    for path in Path(folder).glob("model*.safetensors"):
-        with safe_open(path, "pt") as file:
-            in_files |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-    for name, tensor in worker.in_stored_form(skeleton, named_weights(skeleton).__getitem__):
-        if device.type == "cpu" and ".experts." in name:  # it packs them for its kernel only the first time
-            raise ConfigError(
-                "On a CPU, vLLM can't update a mixture of experts. Set policy.engine to pytorch."
-            )
-        # The files of GPT-2 and its like leave out the first part of a name.
-        if in_files.get(name, in_files.get(name.partition(".")[2])) != list(tensor.shape):
-            raise ConfigError(
-                f"Forge can't match {name} to the files in {folder}, so vLLM couldn't take an update. "
-                "Set policy.engine to pytorch."
-            )
-
-
 def _defaults(args: EngineArgs, device: torch.device, shares_gpu: bool) -> dict[str, Any]:
     """The settings that the user may override. Left alone, vLLM takes nearly all the free memory."""
     defaults: dict[str, Any] = {"disable_log_stats": True}
+    if args.tensor_parallel_size > 1:  # inside a Ray actor it would choose Ray, and find the cards taken
+        defaults["distributed_executor_backend"] = "mp"
     if device.type == "cpu":
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
     elif shares_gpu:  # with a fixed cache it doesn't measure the free memory, which the others keep changing

@@ -1,13 +1,19 @@
 """What Forge adds to each of vLLM's workers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import torch
 from torch import Tensor
 
-from forge.generation.protocol import Weights
-from forge.models.loading import as_stored, named_weights
+from forge.errors import ActorBrokenError, ConfigError
+from forge.generation.adapter import MergedAdapter
+from forge.generation.protocol import Weights, is_sticky
+from forge.models.changes import read_tensor
+from forge.models.files import stored_tensors
+from forge.models.layout import Layout, Link
 
 
 class WorkerExtension:
@@ -18,22 +24,59 @@ class WorkerExtension:
         try:
             return cloudpickle.dumps((cloudpickle.loads(pickled)(self), None))
         except Exception as error:
+            if is_sticky(error):
+                broken = ActorBrokenError(f"lost a vLLM worker's device to {type(error).__name__}: {error}")
+                return cloudpickle.dumps((None, broken))
             try:
                 return cloudpickle.dumps((None, error))
             except Exception:
                 return cloudpickle.dumps((None, RuntimeError(repr(error))))
 
 
-def load(weights: Weights, skeleton: Any, worker: Any) -> None:
-    """Load the weights. `skeleton` comes ready made, as vLLM patches transformers in its workers."""
-    # Always the whole model: reloading part of a fused layer corrupts it.
-    worker.reload_weights(weights_iterator=in_stored_form(skeleton, weights.tensor))
+class StoredForm:
+    """Turns a version into what the model's files would hold, the only form that vLLM takes.
+
+    It is made outside the workers, in which vLLM has patched transformers so that no model can be built.
+    """
+
+    def __init__(self, folder: str, skeleton: Any, device: torch.device) -> None:
+        """Refuse a model that vLLM would load once, and then get wrong in an update without saying so."""
+        self._layout = layout = Layout(skeleton, stored_tensors(Path(folder)), folder)
+        if device.type == "cpu" and any(".experts." in name for name in layout.weights):
+            # It packs them for its kernel only the first time.
+            raise ConfigError(
+                "On a CPU, vLLM can't update a mixture of experts. Set policy.engine to pytorch."
+            )
+        if layout.optional:
+            raise ConfigError(
+                f"The files in {folder} lack {layout.optional[0]}, so vLLM couldn't take an update of it. "
+                "Set policy.engine to pytorch."
+            )
+        self._version_names = {name: layout.tied_names(name)[0] for name in layout.weights}
+        # What transformers leaves out goes along too: reloading part of a fused layer corrupts it.
+        links = layout.links + [Link((), False, [key]) for key in layout.unused]
+        self._links = sorted(links, key=lambda link: link.keys)  # vLLM holds a layer's parts until it has all
+
+    def tensors(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        for link in self._links:
+            names = {name: self._version_names[name] for name in link.names}
+            if isinstance(weights, MergedAdapter) or not names:
+                tensors = {key: read_tensor(key, self._layout.stored[key]) for key in link.keys}
+            else:
+                tensors = self._layout.to_stored(link, {name: weights.tensor(names[name]) for name in names})
+            if isinstance(weights, MergedAdapter) and any(map(weights.adapts, names.values())):
+                # Going to the stored form only moves numbers, so an update can go there by itself.
+                shapes = self._layout.weights
+                updates = {name: weights.update(names[name], shapes[name].shape) for name in names}
+                stored = self._layout.to_stored(link, updates)
+                tensors = {key: stored[key] + base.to(weights.device) for key, base in tensors.items()}
+            yield from tensors.items()
 
 
-def in_stored_form(skeleton: Any, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Yield the weights under the names and in the shapes of the model's files, which vLLM expects."""
-    for name in named_weights(skeleton):
-        yield from as_stored(skeleton, name, read(name)).items()
+def load(weights: Weights, form: StoredForm, worker: Any) -> None:
+    worker.reload_weights(weights_iterator=form.tensors(weights))
+    if worker.device.type != "cpu":
+        torch.accelerator.synchronize()  # a kernel's error belongs to this update
 
 
 def inspect(function: Any, worker: Any) -> Any:

@@ -1,0 +1,206 @@
+"""Any model whose layers only attend, through its own forward pass and transformers' attention interface.
+
+The model sees a batch as one row of tokens, each with its own position. Only attention looks from one token
+to another, and Forge supplies that.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn.functional import pad
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from forge.generation.protocol import Weights
+from forge.generation.pytorch.cache import KVCache, SlotRunner
+from forge.generation.pytorch.native import best_ops
+from forge.generation.pytorch.shards import load_shards
+from forge.models.attention import AncestorMask, Window, attend
+from forge.models.tree import PrefixTree
+
+_NAME = "forge_slots"
+_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def only_attends(model: Any) -> bool:
+    """Whether a model says that it mixes tokens by plain attention alone. A probe has the last word."""
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return (
+        model._can_set_attn_implementation()
+        and not model._is_stateful
+        and _LAYER_TYPES.issuperset(layer_types)
+    )
+
+
+class _Mask(NamedTuple):
+    """What the model hands a layer in place of a mask."""
+
+    window: Window | None
+
+
+class _Call(NamedTuple):
+    """One layer's call for attention. Queries, keys and values are [token, head, channel]."""
+
+    module: Any
+    source: tuple[Tensor, Tensor]
+    """The keys and values as the layer gave them."""
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    window: Window | None
+    scoring: dict[str, Any]
+    """The `scale`, `softcap` and `sinks`."""
+
+
+# Not an argument of the forward pass, because some models don't hand those on to their layers.
+_handler: ContextVar[Callable[[_Call], Tensor]] = ContextVar("handler")
+
+
+class InterfaceRunner(SlotRunner):
+    """A runner that leaves everything but attention to the model."""
+
+    def __init__(self, model: Any, device: torch.device, max_cache_bytes: int) -> None:
+        self.model, self._device = model, device
+        configs = (module.config for module in model.modules() if hasattr(module, "config"))
+        self._configs = list({id(config): config for config in configs}.values())
+
+        calls: list[_Call] = []
+
+        def record(index: int, call: _Call) -> Tensor:
+            calls.append(call)
+            return call.query
+
+        self._forward([0], self._tensor([0]), 0, record)
+        if not calls:
+            raise TypeError("the model doesn't use transformers' attention interface")
+        # A layer that is handed an earlier one's keys and values shares its part of the cache.
+        sources = [tuple(map(id, call.source)) for call in calls]
+        distinct = list(dict.fromkeys(sources))
+        self._cache_layers = [distinct.index(source) for source in sources]
+        self._writers = [sources.index(source) for source in distinct]
+        shapes = [(calls[i].key.shape[1], calls[i].key.shape[2]) for i in self._writers]
+        self._cache = KVCache(shapes, calls[0].query, max_cache_bytes)
+        ops = functools.cache(functools.partial(best_ops, eps=0.0, dtype=calls[0].query.dtype, device=device))
+        self._ops = [ops(call.query.shape[1], *call.key.shape[1:]) for call in calls]
+
+    def load(self, weights: Weights) -> None:
+        load_shards(self.model, weights)
+
+    def _prefill(self, tree: PrefixTree, slots: Tensor, last: Tensor) -> Tensor:
+        mask = functools.cache(
+            functools.partial(AncestorMask, tree.ends, np.array(tree.positions), self._device)
+        )
+
+        def attention(index: int, call: _Call) -> Tensor:
+            self._store(index, call, slots)
+            return attend(call.query, call.key, call.value, mask(call.window), **call.scoring)
+
+        return self._forward(tree.tokens, self._tensor(tree.positions), last, attention)
+
+    def _decode(self, tokens: list[int], contexts: list[np.ndarray], slots: Tensor) -> Tensor:
+        positions = np.array([len(context) - 1 for context in contexts])
+
+        @functools.cache
+        def table(window: Window | None) -> tuple[Tensor, Tensor]:
+            starts = window.first(positions).clip(0) if window else 0 * positions
+            return self._table([context[start:] for context, start in zip(contexts, starts, strict=True)])
+
+        def attention(index: int, call: _Call) -> Tensor:
+            query, cache = call.query.flatten(1).contiguous(), self._store(index, call, slots)
+            return self._ops[index].attend(query, cache, *table(call.window), **call.scoring)
+
+        return self._forward(tokens, self._tensor(positions), 0, attention)
+
+    def _store(self, index: int, call: _Call, slots: Tensor) -> Tensor:
+        """Write a call's keys and values to their slots, and return its layer of the cache."""
+        layer = self._cache_layers[index]
+        cache = self._cache.layers[layer]
+        if self._writers[layer] == index:
+            cache.index_copy_(0, slots, torch.stack([call.key, call.value], dim=1))
+        return cache
+
+    def _forward(
+        self,
+        tokens: list[int],
+        positions: Tensor,
+        kept: Tensor | int,
+        attention: Callable[[int, _Call], Tensor],
+    ) -> Tensor:
+        """Return the logits of the `kept` tokens, 0 for all. `attention` gets each call and its number."""
+        numbers = itertools.count()
+        token_ids = self._tensor(tokens)[None]
+        usual = [config._attn_implementation for config in self._configs]
+        previous = _handler.set(lambda call: attention(next(numbers), _at_positions(call, positions)))
+        try:
+            for config in self._configs:
+                config._attn_implementation = _NAME
+            return self.model(
+                input_ids=token_ids,
+                position_ids=positions[None],
+                # With no mask, transformers reads the positions on the host, looking for packed sequences.
+                attention_mask=torch.ones_like(token_ids),
+                use_cache=False,
+                logits_to_keep=kept,
+            ).logits[0]
+        finally:
+            _handler.reset(previous)
+            # `validate_model_params` must get a model that it can call.
+            for config, name in zip(self._configs, usual, strict=True):
+                config._attn_implementation = name
+
+
+def _at_positions(call: _Call, positions: Tensor) -> _Call:
+    """Correct Llama 4, which scales some queries by their index in the row where it means their position."""
+    module = call.module
+    if not getattr(module, "attn_temperature_tuning", False) or module.use_rope:
+        return call
+    places = torch.stack([positions, torch.arange(len(positions), device=positions.device)])
+    meant, applied = ((places + 1) // module.floor_scale).float().log1p() * module.attn_scale + 1
+    return call._replace(query=(call.query * (meant / applied)[:, None, None]).to(call.query.dtype))
+
+
+def _mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Mask:
+    if use_vmap:
+        raise TypeError("the model adds a rule of its own to the mask")
+    chunked = local_size == getattr(config, "attention_chunk_size", None)
+    return _Mask(Window(local_size, chunked) if local_size else None)
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: _Mask,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, _Mask):
+        raise TypeError("the model makes a mask of its own")
+    scoring = {
+        "scale": scaling or query.shape[-1] ** -0.5,
+        "softcap": softcap,
+        "sinks": s_aux.to_local() if isinstance(s_aux, DTensor) else s_aux,
+    }
+    # Zeros make keys and values equally wide, and change no score.
+    channels = max(key.shape[-1], value.shape[-1])
+    padded = (
+        x if x.shape[-1] == channels else pad(x, (0, channels - x.shape[-1])) for x in (query, key, value)
+    )
+    queries, keys, values = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in padded)
+    output = _handler.get()(
+        _Call(module, (key, value), queries, keys, values, attention_mask.window, scoring)
+    )
+    return output.reshape(1, *queries.shape)[..., : value.shape[-1]].contiguous(), None
+
+
+AttentionInterface.register(_NAME, _attention)
+AttentionMaskInterface.register(_NAME, _mask)

@@ -1,0 +1,41 @@
+"""Load a model, and choose the fastest runner that computes what transformers does for it."""
+
+import functools
+from typing import Any
+
+import torch
+
+from forge.generation.config import EngineArgs
+from forge.generation.pytorch.decoder import Decoder, fits_decoder
+from forge.generation.pytorch.general import GeneralRunner
+from forge.generation.pytorch.interface import InterfaceRunner, only_attends
+from forge.generation.pytorch.native import use_native_linear
+from forge.generation.pytorch.probe import Probe
+from forge.generation.pytorch.scheduler import Runner
+from forge.generation.pytorch.shards import split_model
+from forge.models.loading import compute_dtype, load_model, load_model_config
+from forge.models.reader import WeightReader
+from forge.util.logging import get_logger
+
+logger = get_logger(__name__)
+
+
+@torch.no_grad()
+def load_runner(folder: str, args: EngineArgs, device: torch.device, process_group: Any = None) -> Runner:
+    """Load this rank's part of a model. The ranks of `process_group` must all call this together."""
+    dtype, trusted = compute_dtype(args.dtype, device), args.trust_remote_code
+    if fits_decoder(load_model_config(folder, trusted), args.tensor_parallel_size):
+        return Decoder(load_model(folder, dtype, trusted), device, process_group, args.kv_cache_memory_bytes)
+
+    reader = WeightReader(folder, trusted, dtype) if process_group else None
+    model = reader.empty_model() if reader else load_model(folder, dtype, trusted)
+    use_native_linear(model.requires_grad_(False), device)
+    if reader:
+        split_model(model, reader, device, process_group)
+    probe = Probe(model.to(device), device, process_group)
+    if only_attends(model):
+        build = functools.partial(InterfaceRunner, model, device, args.kv_cache_memory_bytes)
+        if not (fault := probe.fault(build)):
+            return build()
+        logger.warning("Sampling %s without shared prompts: with them, %s.", model.config.model_type, fault)
+    return GeneralRunner(model, device, probe)

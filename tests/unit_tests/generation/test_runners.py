@@ -1,0 +1,163 @@
+"""Each runner under the scheduler, against transformers, with requests that join a running batch."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from forge.generation.config import EngineArgs, SamplingParams
+from forge.generation.protocol import Request
+from forge.generation.pytorch import runners
+from forge.generation.pytorch.decoder import Decoder
+from forge.generation.pytorch.general import GeneralRunner
+from forge.generation.pytorch.interface import InterfaceRunner
+from forge.generation.pytorch.runners import load_runner
+from forge.generation.pytorch.scheduler import RequestState, Scheduler
+from forge.models.loading import load_model, named_weights
+from tests.oracle import assert_sampled_from, reference_model
+from tests.tiny import SUITE, save_tiny_model
+
+CPU = torch.device("cpu")
+UNUSUAL = {
+    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 0.5},
+    "llama4_text": {"attention_chunk_size": 4, "no_rope_layer_interval": 2, "floor_scale": 8}
+    | {"num_local_experts": 2, "intermediate_size_mlp": 32},
+    "deepseek_v3": {"head_dim": ..., "num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16},
+    "mamba": {},
+    "rwkv": {},
+    "bloom": {},
+}
+QUICK = {"qwen3_5", "gemma4", "gpt_oss", "gemma2", "llama4_text", "mamba"}
+
+
+def runner_kind(family):
+    if family in ("llama", "qwen2", "qwen3"):
+        return Decoder
+    return GeneralRunner if family.startswith(("qwen3_5", "mamba", "rwkv", "bloom")) else InterfaceRunner
+
+
+def scheduler_for(folder, **settings):
+    args = EngineArgs(model=folder, dtype="float32", **settings)
+    runner = load_runner(folder, args, CPU)
+    return Scheduler(runner, args, str), runner
+
+
+@torch.no_grad()
+def sample(scheduler, lengths, after_step=lambda: None, **params):
+    """Complete a random prompt of each length. They share a prefix, and arrive two steps apart."""
+    rng, states = random.Random(0), []
+    while len(states) < len(lengths) or scheduler.waiting or scheduler.running:
+        if (index := len(states)) < len(lengths):
+            prompt = [7, 8, 9, *(rng.randrange(3, 250) for _ in range(lengths[index]))][: lengths[index]]
+            settings = {"n": 2, "max_tokens": 5 + 5 * index % 9, "seed": index} | params
+            states.append(RequestState("call", Request(prompt, SamplingParams(**settings))))
+            scheduler.waiting.append(states[-1])
+        for _ in range(2):
+            scheduler.step(admit=True)
+            after_step()
+    assert all(state.done for state in states)
+    return [
+        SimpleNamespace(prompt_ids=state.request.prompt_ids, **vars(state.outputs[index]))
+        for state in states
+        for index in sorted(state.outputs)
+    ]
+
+
+@pytest.mark.parametrize(
+    "family, compiler",
+    [
+        *(pytest.param(f, "cc", marks=() if f in QUICK else pytest.mark.slow) for f in [*SUITE, *UNUSUAL]),
+        ("gpt_oss", "false"),
+        ("gemma2", "false"),
+    ],
+)
+def test_each_family_gets_its_runner_and_the_numbers_of_transformers(
+    tiny_model, monkeypatch, caplog, family, compiler
+):
+    monkeypatch.setenv("CC", compiler)
+    folder = tiny_model(family, **UNUSUAL.get(family, {}))
+    scheduler, runner = scheduler_for(folder)
+    assert type(runner) is runner_kind(family)
+    assert_sampled_from(reference_model(folder), sample(scheduler, [1, 20, 3, 20, 90, 7]))
+    assert not [r for r in caplog.records if r.name.startswith("forge") and r.levelname == "WARNING"]
+
+
+def test_a_model_that_mixes_tokens_in_secret_falls_back_with_a_notice(tiny_model, monkeypatch, caplog):
+    def with_running_mean(model):
+        def hook(module, inputs, output):
+            return output + output.cumsum(1) / torch.arange(1, output.shape[1] + 1)[:, None]
+
+        model.model.layers[0].mlp.register_forward_hook(hook)
+        return model
+
+    monkeypatch.setattr(runners, "load_model", lambda *args: with_running_mean(load_model(*args)))
+    scheduler, runner = scheduler_for(tiny_model("olmo3"))
+    assert isinstance(runner, GeneralRunner)
+    assert "without shared prompts" in caplog.text and "without the model's cache" in caplog.text
+    assert_sampled_from(with_running_mean(reference_model(tiny_model("olmo3"))), sample(scheduler, [4, 9]))
+
+
+def test_recurrent_requests_that_arrive_apart_share_a_forward_pass(tiny_model):
+    scheduler, runner = scheduler_for(tiny_model("qwen3_5"))
+    shapes = []
+    runner.model.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
+    sample(scheduler, [4, 9, 6], n=1, max_tokens=8)
+    assert shapes[:7] == [(1, 4), (1, 1), (1, 9), (2, 1), (1, 6), (3, 1), (3, 1)]
+
+
+def test_longrope_changes_for_each_sequence_at_its_own_length(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [5.0] * 8}
+    folder = save_tiny_model(
+        tmp_path, "phi3", head_dim=..., rope_parameters=rope, original_max_position_embeddings=12
+    )
+    model = reference_model(folder)
+    for whole in sample(scheduler_for(folder)[0], [9, 20, 3, 12]):
+        for i, (token, logprob) in enumerate(zip(whole.token_ids, whole.logprobs, strict=True)):
+            logits = model(torch.tensor([whole.prompt_ids + whole.token_ids[:i]])).logits[0, -1].detach()
+            assert logprob == pytest.approx(float(logits.log_softmax(0)[token]), abs=2e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo3"])
+def test_the_cache_stays_within_its_limit_even_for_one_oversized_request(tiny_model, family):
+    limit, sizes = 200_000, []
+    scheduler, runner = scheduler_for(tiny_model(family), kv_cache_memory_bytes=limit)
+    assert runner.cache_bytes(20, 24, 6) > limit > runner.cache_bytes(20, 24, 1)
+    measure = lambda: sizes.append(sum(layer.nbytes for layer in runner._cache.layers))  # noqa: E731
+    completions = sample(scheduler, [20, 10], measure, n=6, max_tokens=24)
+    assert 0.9 * limit < max(sizes) <= limit
+    assert [len(completion.token_ids) for completion in completions] == [24] * 12
+    assert_sampled_from(reference_model(tiny_model(family)), completions)
+
+
+def test_a_sequence_that_exceeds_the_cache_alone_is_finished_with_a_notice(tiny_model, caplog):
+    scheduler, _ = scheduler_for(tiny_model(), kv_cache_memory_bytes=1)
+    assert_sampled_from(reference_model(tiny_model()), sample(scheduler, [5]))
+    assert caplog.text.count("kv_cache_memory_bytes") == 1
+
+
+def sample_on_two_ranks(rank, store, folders):
+    """Start on one model's files, then take another's weights through nothing but `tensor` and `slice`."""
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    for first, second in folders:
+        args = EngineArgs(model=first, dtype="float32", tensor_parallel_size=2)
+        runner = load_runner(first, args, torch.device("cpu"), group := dist.new_group())
+        scheduler = Scheduler(runner, args, str, group)
+        assert_sampled_from(reference_model(first), sample(scheduler, [9, 3]))
+        whole, sliced = named_weights(load_model(second, torch.float32)), set()
+
+        def read_slice(name, dim, start, stop, whole=whole, sliced=sliced):
+            sliced.add(name)
+            return whole[name].narrow(dim, start, stop - start)
+
+        runner.load(SimpleNamespace(tensor=whole.__getitem__, slice=read_slice))
+        assert_sampled_from(reference_model(second), sample(scheduler, [9, 3]))
+        assert sliced >= {name for name in whole if name.endswith(("o_proj.weight", ".experts.down_proj"))}
+
+
+@pytest.mark.slow
+def test_two_ranks_split_other_families_and_read_only_their_parts(tiny_model, tmp_path):
+    families = ["qwen2", "qwen3_moe", "gemma3", "phi3", "olmo3", "qwen3_5"]
+    folders = [(tiny_model(family), tiny_model(family, 1)) for family in families]
+    torch.multiprocessing.spawn(sample_on_two_ranks, (tmp_path / "store", folders), nprocs=2)

@@ -1,0 +1,62 @@
+"""What Forge does inside vLLM's workers, which needs no vLLM to check."""
+
+from types import SimpleNamespace
+
+import cloudpickle
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from forge.errors import ActorBrokenError
+from forge.generation.adapter import MergedAdapter
+from forge.generation.vllm.worker import StoredForm, WorkerExtension
+from forge.models.loading import load_model, load_skeleton, named_weights
+
+
+def form_in_a_worker(folder):
+    return cloudpickle.loads(
+        cloudpickle.dumps(StoredForm(folder, load_skeleton(folder), torch.device("meta")))
+    )
+
+
+def stored(folder):
+    return load_file(f"{folder}/model.safetensors")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "qwen3_moe"])
+def test_a_version_becomes_what_its_files_would_hold(tiny_model, family):
+    first, second = tiny_model(family), tiny_model(family, 1)
+    weights = SimpleNamespace(tensor=named_weights(load_model(second, torch.float32)).__getitem__)
+    # Qwen3.5 is loaded without its tower, so no version has that.
+    untouched = {key: tensor for key, tensor in stored(first).items() if ".visual." in key}
+    given = dict(form_in_a_worker(first).tensors(weights))
+    torch.testing.assert_close(given, stored(second) | untouched, rtol=0, atol=0)
+
+
+def test_an_adapter_is_merged_alike_into_files_whole_weights_and_slices(tiny_model):
+    folder, module = tiny_model("qwen3_5"), "model.layers.1.self_attn.o_proj"
+    key, expected = "model.language_model.layers.1.self_attn.o_proj.weight", stored(folder)
+    a, b = torch.linspace(-1, 1, 512).view(2, 256), torch.linspace(0, 1, 128).view(64, 2)
+    expected[key] = expected[key] + 3 * b @ a
+    matrices, settings = {f"{module}.lora_A": a, f"{module}.lora_B": b}, {"scaling": 3, "transposed": False}
+    snapshot = SimpleNamespace(specs=matrices, tensor=matrices.__getitem__, metadata={"lora": settings})
+    adapter = MergedAdapter(snapshot, folder, False, torch.device("cpu"))
+    torch.testing.assert_close(dict(form_in_a_worker(folder).tensors(adapter)), expected)
+    torch.testing.assert_close(adapter.tensor(f"{module}.weight"), expected[key])
+    torch.testing.assert_close(adapter.slice(f"{module}.weight", 1, 128, 256), expected[key][:, 128:])
+
+
+@pytest.mark.parametrize(
+    "error, reported",
+    [
+        (torch.AcceleratorError("an illegal memory access"), ActorBrokenError),
+        (RuntimeError("NCCL error: unhandled system error"), ActorBrokenError),
+        (torch.OutOfMemoryError("CUDA out of memory"), torch.OutOfMemoryError),
+    ],
+)
+def test_only_a_sticky_error_breaks_the_replica(error, reported):
+    def fail(worker):
+        raise error
+
+    _, returned = cloudpickle.loads(WorkerExtension().forge_run(cloudpickle.dumps(fail)))
+    assert type(returned) is reported and str(error) in str(returned)
