@@ -16,7 +16,6 @@ from forge.models.files import stored_tensors
 from forge.models.stop_tokens import end_of_turn_ids
 from forge.models.tensor_parallel import split_plan
 
-PREFIX_TREE_FAMILIES = ("llama", "qwen2", "qwen3")
 SAMPLE_TEXT = "The answer is 42.\nSo x = (6 * 7), isn't it?"
 _FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -131,23 +130,6 @@ def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         first_names.setdefault(id(tensor), (name, tensor.detach()))
     return dict(first_names.values())
-
-
-def as_stored(model: Any, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
-    """A weight as a model's files hold it. Loading renames some, and stacks a mixture's experts."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    return revert_weight_conversion(model, {name: tensor})
-
-
-def supports_prefix_tree(config: Any) -> bool:
-    """Whether the fast paths apply: a known family, with full attention and fixed rotary frequencies."""
-    return (
-        config.model_type in PREFIX_TREE_FAMILIES
-        and config.hidden_act == "silu"
-        and "sliding_attention" not in (getattr(config, "layer_types", None) or ())
-        and config.rope_parameters["rope_type"] in ("default", "linear", "llama3", "yarn")
-    )
 
 
 def check_tensor_parallel(config: Any, size: int, key: str) -> None:

@@ -10,8 +10,6 @@ Nodes are numbered depth first, so node j is an ancestor of exactly the nodes j 
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch.nn.functional import scaled_dot_product_attention
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -39,39 +37,3 @@ class PrefixTree:
         padding = [0] * (-len(tokens) % pad_to)
         self.tokens, self.positions = tokens + padding, positions + padding
         self.ends = self.ends[: len(self.tokens)]
-
-
-class TreeAttention:
-    """Attention in which each node sees itself and its ancestors. It is built per batch, called per layer."""
-
-    def __init__(self, tree: PrefixTree, group: int, dtype: torch.dtype, device: torch.device) -> None:
-        """`group` is the number of query heads per key-value head."""
-        self.group = group
-        # Queries go in blocks. Small ones skip more masked keys, but each copies the keys of its ancestors.
-        self.block = 64 * (1 + max(tree.positions) // 256)
-        self.masks = []
-        ends = torch.from_numpy(tree.ends)
-        visible = []
-        for queries in torch.arange(len(ends)).split(self.block):
-            # Any ancestor before the block is an ancestor of the block's first node.
-            start = int(queries[0])
-            keys = torch.cat([(ends[:start] > start).nonzero()[:, 0], queries])
-            rows = queries.repeat_interleave(group)[:, None]
-            masked = ((rows < keys) | (rows >= ends[keys])).to(device)
-            self.masks.append(torch.zeros_like(masked, dtype=dtype).masked_fill_(masked, -torch.inf))
-            visible.append(keys)
-        self.keys = torch.cat(visible).to(device)
-        self.key_counts = [len(keys) for keys in visible]
-
-    def __call__(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        """Attend. The arguments and the result are all [node, head, channel]."""
-        _, heads, channels = key.shape
-        # Query heads that share a key head become extra rows, which every fused kernel accepts.
-        rows = query.unflatten(1, (heads, self.group)).transpose(0, 1).reshape(1, heads, -1, channels)
-        keys, values = (
-            x.index_select(0, self.keys).transpose(0, 1)[None].split(self.key_counts, dim=2)
-            for x in (key, value)
-        )
-        blocks = zip(rows.split(self.block * self.group, dim=2), keys, values, self.masks, strict=True)
-        output = torch.cat([scaled_dot_product_attention(*block) for block in blocks], dim=2)
-        return output[0].unflatten(1, (-1, self.group)).transpose(0, 1).reshape(query.shape)

@@ -17,6 +17,7 @@ from forge.models import checkpoint_folder
 from forge.models.files import flush
 from forge.training.engine import TrainingEngine
 from forge.training.export import check_export, describe_base, trained_weights
+from forge.util.device import use_device
 
 T = TypeVar("T")
 
@@ -102,8 +103,7 @@ class Checkpointer:
             self.wait()
 
     def _write(self, state: dict[str, Tensor], partial: Path) -> None:
-        if self._engine.device.index is not None:  # each thread has a current device of its own
-            torch.accelerator.set_device_index(self._engine.device.index)
+        use_device(self._engine.device)
         if self._engine.sharding.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
         if self._group:
