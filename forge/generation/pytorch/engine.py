@@ -20,6 +20,7 @@ from forge.generation.pytorch.runners import load_runner
 from forge.generation.pytorch.scheduler import RequestState, Scheduler
 from forge.models.loading import check_tensor_parallel, context_length, load_model_config
 from forge.util.cores import CoreShare
+from forge.util.device import use_device
 from forge.util.logging import get_logger
 
 logger = get_logger(__name__)
@@ -132,8 +133,7 @@ class PytorchEngine:
 
     @torch.no_grad()
     def _serve(self) -> None:
-        if self._device.type != "cpu":
-            torch.accelerator.set_device_index(self._device.index)
+        use_device(self._device)
         while self._handle_commands(wait=True):
             with self._cores.busy():
                 while self._calls or self._draining:

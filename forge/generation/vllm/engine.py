@@ -4,7 +4,7 @@ import asyncio
 import functools
 import math
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import numpy as np
@@ -139,7 +139,8 @@ class VllmEngine:
                 # Clearing the cache makes running requests recompute their keys with the new weights.
                 await self._control(self._llm.pause_generation(mode="keep", clear_cache=True))
             self._load_error = half_loaded(version)
-            await self._on_workers(functools.partial(worker.load, weights, self._form), raise_any=True)
+            form = cast(worker.StoredForm, self._form)  # only rank 0, which has one, sends the function
+            await self._on_workers(functools.partial(worker.load, weights, form), raise_any=True)
             self._version, self._load_error = version, None
         finally:
             if self._llm and not self._broken:
