@@ -86,6 +86,7 @@ class Workload:
         return {
             "model": self.folder,
             "rewards": [{"fn": "math"}],
+            "dataset": {"path": "unread"},
             "max_policy_age": 0,
             "prompts_per_step": args.prompts,
             "group_size": args.group_size,
@@ -225,8 +226,8 @@ async def measure(name: str, folder: str, args: argparse.Namespace, peak_flops: 
         free_the_card()
         try:
             await part()
-        except torch.OutOfMemoryError:
-            show(label, "out of memory")
+        except Exception as error:  # most often the card is too small for it, and the other parts may fit
+            show(label, f"FAILED: {error!r:.200}")
     free_the_card()
 
 

@@ -66,4 +66,4 @@ def test_the_gpu_benchmark_runs_on_a_tiny_shape(flags):
     output = subprocess.check_output([sys.executable, ROOT / "benchmarks/gpu.py", *sizes, *flags], text=True)
     for label in ("step, Forge", "step, transformers", "sampling, pytorch", "sync, pytorch"):
         assert label in output
-    assert "out of memory" not in output
+    assert "FAILED" not in output, output

@@ -1,0 +1,153 @@
+"""Whole runs on a device that keeps a GPU's rules, with bounds on what crosses between it and the host.
+
+The device can't be unregistered, so this file runs itself as a program, which reports what it counted.
+"""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from forge.recipes.config import read_config
+from tests.runs import Project
+from tests.surface import ROOT
+
+STEPS, PROMPTS, GROUP, NEW_TOKENS = 2, 2, 8, 6
+SETTINGS = [
+    *(
+        f"steps={STEPS}",
+        f"prompts_per_step={PROMPTS}",
+        f"group_size={GROUP}",
+        "max_policy_age=0",
+        "eval=null",
+    ),
+    *("services.policy={with_gpus: true, gpu_group: a}", "actors.trainer={with_gpus: true, gpu_group: a}"),
+    *("policy.engine=pytorch", "policy.engine_args.dtype=bfloat16", "trainer.dtype=bfloat16"),
+]
+RUNS = {
+    "one micro-batch": [],
+    "many micro-batches": ["trainer.micro_batch_tokens=80"],
+}
+
+
+def on_the_device(*arguments):
+    env = os.environ | {"DISTRIBUTED_BACKEND": "local", "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    done = subprocess.run([sys.executable, __file__, *arguments], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("pretend")
+    on_the_device("runs", folder, model := tiny_model("qwen3"))
+    weights = load_file(Path(model, "model.safetensors"))
+    sizes = {"parameters": sum(tensor.numel() for tensor in weights.values()), "tensors": len(weights)}
+    return json.loads((folder / "report.json").read_text()) | sizes
+
+
+def counted(report, run, what, *modules):
+    """A run's counts by the line that caused them, for the modules that start with one of these names."""
+    lines = report[run]["counts"].get(what, {})
+    prefixes = tuple(f"forge.{module}" for module in modules or [""])
+    return Counter({line: count for line, count in lines.items() if line.startswith(prefixes)})
+
+
+def test_the_device_keeps_the_rules(report):
+    assert all("pretend" in message and "cpu" in message for message in report["mixing"])
+    assert report["probe"] == {"reads": 3, "bytes_in": 16, "bytes_out": 16}
+
+
+def test_the_quickstart_takes_the_gpu_unless_it_is_placed(report):
+    assert report["quickstart"] == [[True, "main"]] * 3 + [[False, None]] * 2
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_run_trains_on_what_it_sampled(report, run):
+    steps = report[run]["steps"]
+    assert len(steps) == STEPS and all(step["grad_norm"] > 0 and step["logprob_gap"] < 0.1 for step in steps)
+
+
+def test_the_trainer_reads_nothing_for_each_micro_batch(report):
+    one, many = (counted(report, run, "reads", "training", "models") for run in RUNS)
+    assert one and not many - one
+    one, many = (counted(report, run, "bytes_in", "training").total() for run in RUNS)
+    assert one != many  # the batch was really split
+
+
+@pytest.mark.xfail(strict=True, reason="the loss reads its metrics for each micro-batch")
+def test_the_loss_reads_nothing(report):
+    assert not counted(report, "many micro-batches", "reads", "rl")
+
+
+def test_the_sampler_reads_at_most_once_for_each_step_of_its_batch(report):
+    reads = counted(report, "one micro-batch", "reads", "generation")
+    assert 0 < reads.total() <= STEPS * NEW_TOKENS, reads  # of 16 times as many tokens
+
+
+def test_weights_cross_once_and_in_the_dtype_that_they_are_needed_in(report):
+    """All else, such as token ids and masks, gets half of a bf16 copy, so that one more copy would show."""
+    size, run = report["parameters"], "one micro-batch"
+    pushed = counted(report, run, "bytes_out", "weights")
+    assert 0 < pushed.total() <= STEPS * 2 * size, pushed
+
+    pushes, checkpoint, export = STEPS * 2 * size, 12 * size, 4 * size
+    out = counted(report, run, "bytes_out")
+    assert out.total() <= pushes + checkpoint + export + size, out
+
+    masters, generator = 4 * size, 2 * size
+    into = counted(report, run, "bytes_in")
+    assert masters + generator <= into.total() <= masters + generator + pushes + size, into
+
+
+@pytest.mark.slow
+def test_the_self_test_passes_on_the_device():
+    rows = [line for line in on_the_device("self-test").splitlines() if line.startswith("pretend ")]
+    assert len(rows) >= 5
+
+
+def count_runs(folder, model):
+    import torch
+
+    def taken():
+        counts = {}
+        for (what, line), count in pretend_device.counts.items():
+            counts.setdefault(what, {})[line] = count
+        pretend_device.counts.clear()
+        return counts
+
+    ones = torch.ones(4).to(pretend_device.DEVICE)
+    assert ones.sum().item() == 4 and ones[ones > 0].tolist() == [1] * 4
+    report = {"probe": {what: sum(lines.values()) for what, lines in taken().items()}}
+    report["mixing"] = []
+    for operation in (torch.add, torch.dot, torch.searchsorted):
+        with pytest.raises(RuntimeError) as refusal:
+            operation(ones, torch.ones(4))
+        report["mixing"].append(str(refusal.value))
+    configs = [
+        read_config(None, [setting]) for setting in ("trainer.loss.beta=0.1", "actors.trainer.procs=2")
+    ]
+    report["quickstart"] = [[mesh.with_gpus, mesh.gpu_group] for c in configs for mesh in c.meshes.values()]
+
+    for name, overrides in RUNS.items():
+        Path(folder, name).mkdir()
+        steps = asyncio.run(Project(Path(folder, name), model).run(*SETTINGS, *overrides))
+        report[name] = {"steps": steps, "counts": taken()}
+    Path(folder, "report.json").write_text(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    from tests import pretend_device
+
+    if sys.argv[1] == "runs":
+        count_runs(*sys.argv[2:])
+    else:
+        from forge.cli import main
+
+        sys.exit(main(["doctor", "--self-test"]))
