@@ -117,7 +117,7 @@ async def test_a_users_own_loss_and_advantage(project):
 async def test_without_sync_the_sampler_stays_and_the_trainer_learns(project, capsys):
     steps = await project.run("weight_sync=false", "steps=12", "trainer.optimizer.lr=0.003")
     assert max(line["reward/mean"] for line in steps) < 0.2
-    assert {line["clip_fraction"] for line in steps} == {0} and steps[-1]["logprob_gap"] > 0.1
+    assert not any("clip_fraction" in line for line in steps) and steps[-1]["logprob_gap"] > 0.1
     assert list(project.evaluations) == [0, 12] and project.evaluations[12] > project.evaluations[0] + 0.2
     assert capsys.readouterr().err.count("staleness has no bound") == 1
 

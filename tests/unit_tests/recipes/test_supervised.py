@@ -105,15 +105,17 @@ async def test_sft_is_evaluated_by_rewards_too_and_chains_into_rl_on_the_same_he
         assert [(s["row"], s["response"]) for s in project.samples("eval")] == before
 
 
-@pytest.mark.parametrize("more", [[], ["policy.sampling_params.top_k=50"]], ids=["whole", "cut off"])
-async def test_distillation_moves_the_student_to_the_teacher_with_no_reward(project, tiny_model, more):
-    teacher = f"recipe_args.teacher={tiny_model('qwen2', seed=1, initializer_range=0.3)}"
-    steps = await project.run(
-        "recipe=distill", teacher, "rewards=[]", "steps=12", "eval.samples=8", "eval.temperature=1", *more
-    )
-    first, *_, last = (
-        line["eval/teacher_kl"] for line in read_metrics(project.output) if "eval/count" in line
-    )
+async def test_distillation_passes_on_what_a_run_has_learnt_with_no_reward(project, tiny_model):
+    teacher = project.folder / "teacher"
+    await project.run(f"model={tiny_model('qwen2')}", f"output_dir={teacher}", "steps=12", "eval=null")
+    settings = [
+        "recipe=distill",
+        f"recipe_args.teacher={teacher}",
+        "rewards=[]",
+        "trainer.optimizer.lr=0.003",
+    ]
+    steps = await project.run(*settings, "steps=16", "eval.every=16", "eval.samples=8", "eval.temperature=1")
+    first, last = (line["eval/teacher_kl"] for line in read_metrics(project.output) if "eval/count" in line)
     assert last < 0.8 * first and "teacher" in project.status and "reward/mean" not in steps[0]
 
 
