@@ -29,6 +29,7 @@ def run(args: argparse.Namespace) -> None:
     plan = make_plan(read_config(args.config, args.overrides))
     check_training(plan)
     config = plan.config
+    _check_folder(plan)
 
     from forge.harness.estimate import estimate_memory
 
@@ -48,6 +49,12 @@ def run(args: argparse.Namespace) -> None:
     print("\nThe config is ready to run.")
 
 
+def _check_folder(plan: "Plan") -> None:
+    from forge.harness.folder import RunFolder
+
+    RunFolder(plan.config, plan.given).check()
+
+
 async def _try_sets(plan: "Plan") -> tuple[list[tuple["TaskSet", Row, Sample]], int]:
     """Measure each set and try its rewards. Returns an example of each training set, and the longest row."""
     from forge.harness.tasks import open_scoring
@@ -63,7 +70,7 @@ async def _try_sets(plan: "Plan") -> tuple[list[tuple["TaskSet", Row, Sample]], 
         for tasks in plan.held_out:
             row, _ = _measure("eval", tasks)
             if tasks.source.rewards and all(
-                tasks.source.rewards is not t.source.rewards for t in plan.training
+                tasks.source.rewards is not t.source.rewards for t in plan.training if t.is_scored
             ):
                 await _try_rewards(tasks, row, await _opening(tasks, row))
     return examples, longest
@@ -79,7 +86,7 @@ def _quote(text: str) -> None:
 
 def _measure(label: str, tasks: "TaskSet") -> tuple[Row, int]:
     """Show the rows' lengths. Returns a row that fits, and the greatest length."""
-    rows, indexes = tasks.rows, tasks.spread(_MEASURED_ROWS)
+    rows, indexes = tasks.rows, tasks.sample_indexes(_MEASURED_ROWS)
     skipped: Counter[str] = Counter()
     usable = [task.row for index in indexes if (task := tasks.task(index, index, skipped))]
     usable = usable or [next(row for row in rows if tasks.length(row))]
@@ -92,10 +99,10 @@ def _measure(label: str, tasks: "TaskSet") -> tuple[Row, int]:
         target = repr(rows.answer_field) if rows.answer_field else last_turn
         _show(label, f"{name}{len(rows):,} rows; prompt from '{rows.prompt_field}', target from {target}")
     what = "prompts" if tasks.layout == "prompt" else "rows"
-    left_out = f"{skipped['too_long']:,} of {len(indexes):,} measured are too long"
-    left_out += f" and {skipped['refused']:,} refused by the chat template" if skipped["refused"] else ""
-    sizes = f"{what} have {lengths[len(lengths) // 2]} tokens (median), at most {lengths[-1]}"
-    _show("", f"{sizes}; {left_out}, and will be skipped")
+    _show("", f"{what} have {lengths[len(lengths) // 2]} tokens (median), at most {lengths[-1]}")
+    for reason, words in (("too_long", "too long"), ("refused", "refused by the chat template")):
+        if skipped[reason]:
+            _show("", f"{skipped[reason]:,} of {len(indexes):,} measured are {words}, and will be skipped")
     return usable[0], lengths[-1]
 
 
@@ -118,7 +125,7 @@ async def _opening(tasks: "TaskSet", row: Row) -> Sample:
 
 async def _try_rewards(tasks: "TaskSet", row: Row, opening: Sample) -> None:
     pool = tasks.sampler.rewards
-    if not pool.names:
+    if not pool.names or not tasks.is_scored:
         return
     if pool.needs_services:
         return _show("rewards", "not tried, because they call the run's services")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from forge.cli.signals import run_until_signalled
 from forge.errors import ConfigError
 from forge.observability.progress import describe_evaluation
+from forge.observability.records import read_metrics
 from forge.observability.summaries import interval, row_scores, sample_lines
 from forge.types import Group
 from forge.util.logging import get_logger
@@ -16,6 +17,15 @@ from forge.util.text import printable
 
 if TYPE_CHECKING:
     from forge.harness.config import RunConfig
+
+logger = get_logger(__name__)
+
+_SET_ELSEWHERE = {
+    "model": "--model",
+    "policy.sampling_params.temperature": "eval.temperature",
+    "policy.sampling_params.n": "eval.samples",
+    "group_size": "eval.samples",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,9 +44,14 @@ def run(args: argparse.Namespace) -> None:
     config, models = _read_arguments(args)
     if args.samples:
         _check_destination(Path(args.samples))
+        if not any(evaluation.has_rewards for evaluation in config.evaluations):
+            logger.warning("There are no rewards, so a recipe that doesn't sample leaves --samples empty.")
 
     from forge.harness.evaluation import evaluate_model  # imports torch
+    from forge.models.check import check_model
 
+    for model in models[1:]:  # now, and not once the first has been scored
+        check_model(model, config.policy.engine_args.trust_remote_code)
     results: list[list[Group]] = []
     for model in models:
         metrics, groups = run_until_signalled(evaluate_model(config, model))
@@ -75,10 +90,20 @@ def _read_arguments(args: argparse.Namespace) -> tuple["RunConfig", list[str]]:
         raise ConfigError("The config has no rows to evaluate on. Add eval.path=FILE or eval.fraction=0.1.")
     if args.model and len(named) == 1 and Path(named[0]) == home:  # the run only lends its config
         named = []
-    for run in named:
-        if (marker := Path(run, RUN_MARKER)).exists() and '"finished_at": null' in marker.read_text():
-            get_logger(__name__).warning(f"The run in {run} hasn't finished, so this isn't its final model.")
+    for run in map(Path, named):
+        if (run / RUN_MARKER).exists() and _is_unfinished(run, config.steps if run == home else 0):
+            logger.warning(f"The run in {run} hasn't finished, so this isn't its final model.")
+    for key in {override.partition("=")[0] for override in overrides} & _SET_ELSEWHERE.keys():
+        if named or key != "model":
+            logger.warning(f"{key} has no effect here. Use {_SET_ELSEWHERE[key]}.")
     return config, [*named, *(args.model or ())] or [config.policy.engine_args.model]
+
+
+def _is_unfinished(run: Path, steps: int) -> bool:
+    marker = (run / "run.json").read_text()
+    if "finished_at" in marker:
+        return json.loads(marker)["finished_at"] is None
+    return all(line["step"] < steps for line in read_metrics(run))  # format 1
 
 
 def _check_destination(path: Path) -> None:

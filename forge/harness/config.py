@@ -212,14 +212,7 @@ class RunConfig(Settings):
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
-        needs_rewards = [*self.sources, *self.evaluations] if self.recipe == "grpo" else self.evaluations
-        if self.recipe == "grpo" or any(source.has_rewards for source in self.evaluations):
-            for source in needs_rewards:
-                if not source.has_rewards:
-                    which = f" for '{source.name}'" if source.name else ""
-                    raise ValueError(
-                        f"There is no reward{which}. Add one, such as `rewards: [{{fn: math}}]`."
-                    )
+        eval_sources(self.eval, self.sources, self._shared)  # raises for entries that don't fit together
         if self.actors.trainer.num_replicas != 1:
             raise ValueError("There is one trainer. To give it more processes, raise actors.trainer.procs.")
         if self.trainer.lora and self.policy.engine_args.model != self.trainer.initial_model:

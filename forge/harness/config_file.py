@@ -21,15 +21,18 @@ _TEXT_KEYS = ("system_prompt", "prompt_template")
 def read_config_file(path: Path, overrides: Sequence[str]) -> RunConfig:
     """Read a YAML file and apply `key=value` overrides."""
     values: Any = OmegaConf.to_container(load_config(path, schema=RunConfig))
-    implied = [*_files_beside(path.resolve().parent, values), *_relinked(path, values)]
+    implied = [*_files_beside(path.resolve().parent, values), *_saved_config_overrides(path, values)]
     keys = {override.partition("=")[0] for override in overrides}
     if "steps" in keys and "epochs" not in keys:
         implied.append("epochs=null")
     return parse(RunConfig, load_config(path, [*implied, *overrides], schema=RunConfig))
 
 
-def saved_settings(config: RunConfig) -> dict[str, Any]:
-    """Every setting but those that follow from another, which would otherwise stop following it."""
+def saved_settings(config: RunConfig, given: RunConfig | None = None) -> dict[str, Any]:
+    """Every setting but those that follow from another, which would otherwise stop following it.
+
+    With `given`, the config before its recipe filled it in, what follows from the recipe is left out too.
+    """
     settings = config.model_dump(mode="json")
     # Writing out the built-in engine's defaults would impose them on vLLM.
     engine_args = config.policy.engine_args.model_dump(mode="json", exclude_unset=True)
@@ -41,6 +44,11 @@ def saved_settings(config: RunConfig) -> dict[str, Any]:
         del settings["trainer"]["checkpoint"]["folder"]
     if config.epochs:
         del settings["steps"]
+    if given:
+        settings["services"] = given.services.model_dump(mode="json")
+        for key in ("name", "beta"):
+            if getattr(given.trainer.loss, key) != getattr(config.trainer.loss, key):
+                del settings["trainer"]["loss"][key]
     return settings
 
 
@@ -68,7 +76,7 @@ def _files_beside(folder: Path, node: Any, keys: tuple[Any, ...] = ()) -> Iterat
         yield f"{'.'.join(map(str, keys))}={_quoted(folder / node)}"
 
 
-def _relinked(path: Path, values: dict[str, Any]) -> Iterator[str]:
+def _saved_config_overrides(path: Path, values: dict[str, Any]) -> Iterator[str]:
     """Overrides that let a config that a run saved follow its folder."""
     saved, at_home = flattened(values), path.name == "config.yaml" and path.with_name(RUN_MARKER).exists()
     if at_home:
@@ -76,10 +84,10 @@ def _relinked(path: Path, values: dict[str, Any]) -> Iterator[str]:
             logger.info(f"This is the config of the run in {path.parent}, so that is its output_dir.")
         yield f"output_dir={_quoted(path.parent)}"
     if saved.keys() >= {"provisioner.queue_timeout", "trainer.checkpoint.folder"} and "recipe" not in saved:
-        yield from _relinked_format_1(saved, at_home)
+        yield from _format_1_overrides(saved, at_home)
 
 
-def _relinked_format_1(saved: dict[str, Any], at_home: bool) -> Iterator[str]:
+def _format_1_overrides(saved: dict[str, Any], at_home: bool) -> Iterator[str]:
     """Runs of format 1 spelled out what follows from `output_dir` and `model`. Make it follow them again."""
     checkpoints = Path(str(saved["trainer.checkpoint.folder"])).expanduser()
     output_dir = Path(str(saved.get("output_dir"))).expanduser()

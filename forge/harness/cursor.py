@@ -24,14 +24,14 @@ class Cursor:
         saved = state.get("datasets", [state]) if state else []  # format 1 had one dataset
         is_weighted = any(dataset.source.weight for dataset in datasets)
         self._weights = [(d.source.weight or 1.0) if is_weighted else len(d.rows) for d in datasets]
-        self._places = [_Place(dataset, seed, saved) for dataset in datasets]
+        self._datasets = [_Epochs(dataset, seed, saved) for dataset in datasets]
         # A new mixture counts its shares from here, or a dataset that was added would have to catch up.
-        is_same = state and state.get("weights") == self._weights and all(p.resumed for p in self._places)
-        self._since: list[int] = state["since"] if state and is_same else [p.drawn for p in self._places]
+        is_same = state and state.get("weights") == self._weights and all(p.resumed for p in self._datasets)
+        self._since: list[int] = state["since"] if state and is_same else [p.drawn for p in self._datasets]
 
     @property
     def state(self) -> dict[str, Any]:
-        return {"datasets": [p.state for p in self._places], "weights": self._weights, "since": self._since}
+        return {"datasets": [p.state for p in self._datasets], "weights": self._weights, "since": self._since}
 
     def take(self, count: int, record: StepRecord, refill: bool = True) -> list[Task]:
         """The next tasks. Without `refill`, a row that is skipped leaves them one short."""
@@ -39,25 +39,25 @@ class Cursor:
         drawn = 0
         while (len(tasks) if refill else drawn) < count:
             drawn += 1
-            number = min(range(len(self._places)), key=self._next_turn)
-            place = self._places[number]
-            position, row = place.draw()
+            number = min(range(len(self._datasets)), key=self._next_turn)
+            epochs = self._datasets[number]
+            position, row = epochs.draw()
             record.positions.append((number, position))
-            where = f"{place.dataset.source.name}/{position}" if self._places[1:] else position
-            if task := place.dataset.task(row, where, record.skipped):
+            where = f"{epochs.dataset.source.name}/{position}" if self._datasets[1:] else position
+            if task := epochs.dataset.task(row, where, record.skipped):
                 tasks.append(task)
         return tasks
 
     def mark_trained(self, positions: list[tuple[int, int]]) -> None:
         for number, position in positions:
-            self._places[number].mark_trained(position)
+            self._datasets[number].mark_trained(position)
 
     def _next_turn(self, number: int) -> float:
-        return (self._places[number].drawn - self._since[number] + 0.5) / self._weights[number]
+        return (self._datasets[number].drawn - self._since[number] + 0.5) / self._weights[number]
 
 
-class _Place:
-    """The place in one dataset."""
+class _Epochs:
+    """One dataset's shuffled epochs, and the positions in them that are done."""
 
     def __init__(self, dataset: TaskSet, seed: int, saved: list[dict[str, Any]]) -> None:
         self.dataset, self._seed, name = dataset, seed, dataset.source.name

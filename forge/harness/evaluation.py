@@ -67,6 +67,8 @@ class Evaluator:
                 combined[key] = max(values) if key == "length/max" else statistics.fmean(values, weights)
         for source, result in zip(sources, results, strict=True):
             combined |= {f"{source.name}/{key}": value for key, value in result.items() if source.name}
+        if not combined.get("reward/failed"):
+            combined = {key: value for key, value in combined.items() if not key.endswith("reward_of_scored")}
         return {f"eval/{key}": value for key, value in combined.items()}
 
 
@@ -85,7 +87,7 @@ class _EvaluationSet:
 
     async def on_trainer(self, step: int) -> dict[str, Any]:
         metrics = {"count": len(self._drawn), **self._skipped}
-        if self._plan.evaluates_loss:
+        if self._plan.evaluates_loss and self.tasks.layout == self._plan.recipe.layout:
             record = StepRecord(step)
             episodes = await self._episodes(record)
             await self._services.add_reference_logprobs(episodes)
@@ -105,8 +107,7 @@ class _EvaluationSet:
         metrics = {"reward": mean(row_scores(groups).values()), **summarize(groups), **record.watch.take()}
         for part in sorted({name for group in groups for sample in group.attempts for name in sample.parts}):
             metrics[f"reward/{part}"] = mean(row_scores(groups, part).values())
-        if metrics["reward/failed"]:
-            metrics["reward_of_scored"] = mean(reward for group in groups for reward in group.rewards)
+        metrics["reward_of_scored"] = mean(reward for group in groups for reward in group.rewards)
         if settings.samples > 1:
             passed = (any(reward >= settings.pass_reward for reward in group.rewards) for group in groups)
             metrics[f"pass@{settings.samples}"] = mean(passed)
@@ -116,14 +117,16 @@ class _EvaluationSet:
         """What the recipe makes of the held-out tasks."""
 
         async def sample(tasks: list[Task], params: dict[str, Any], record: StepRecord) -> list[Group]:
-            if not self._plan.recipe.samples:
-                raise ConfigError("To sample in an evaluation, the recipe needs `samples = True`.")
+            if not self._plan.recipe.uses_policy:
+                raise ConfigError("To sample in an evaluation, the recipe needs `uses_policy = True`.")
             return await self._sample(tasks, params | {"n": self._settings.samples}, record)
 
         def tokenize(task: Task) -> list[Episode]:
             return self.tasks.tokenize(task.row)
 
-        run = Run(self._config, self._services.handles, record, lambda *_: [], sample, tokenize)
+        run = Run(
+            self._config, self._services.handles, record, lambda *_: [], sample, tokenize, is_evaluation=True
+        )
         return await self._plan.recipe.batch(run, self._drawn)
 
     async def _sample(

@@ -1,6 +1,7 @@
 """A run's `output_dir`: who owns it, what it resumes from, and the settings it has had."""
 
 import contextlib
+import functools
 import json
 import uuid
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import xxhash
 from omegaconf import OmegaConf
 
 from forge.errors import CheckpointError, ConfigError
@@ -28,22 +30,35 @@ FORMAT = 2
 OWN_FILES = ("config.yaml", "settings.jsonl", "metrics.jsonl", "samples.jsonl", "status.json", "model")
 _OWNER = "owner.json"  # in a checkpoint folder that lies outside its run's
 _ELSEWHERE = "Choose another output_dir, or delete this one."
-_PLACES = ("output_dir", "trainer.checkpoint.folder", "resume")  # these say nothing about how a step was made
+_KEYS_NOT_OF_STEPS = (
+    "output_dir",
+    "trainer.checkpoint.folder",
+    "resume",
+)  # these say nothing about how a step was made
 
 
 class RunFolder:
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: RunConfig, given: RunConfig) -> None:
+        """`given` is the config before its recipe filled it in."""
         self.path = Path(config.output_dir)
-        self._config, self._checkpoints = config, Path(config.trainer.checkpoint.folder)
+        self._config, self._given = config, given
+        self._checkpoints = Path(config.trainer.checkpoint.folder)
+        self._is_outside = self.path.resolve() not in (
+            self._checkpoints.resolve(),
+            *self._checkpoints.resolve().parents,
+        )
         self._marker: dict[str, Any] = {}
-        model = config.trainer.initial_model
-        folder = resolve_model(model, trust_remote_code=config.trainer.trust_remote_code)
-        self._identity = {
-            "model": model,
-            "model_path": pin_model(model),
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
+        trainer = self._config.trainer
+        folder = resolve_model(trainer.initial_model, trust_remote_code=trainer.trust_remote_code)
+        return {
+            "model": trainer.initial_model,
+            "model_path": pin_model(trainer.initial_model),
             "weights": fingerprint(Path(folder)),
-            "lora": config.trainer.lora and config.trainer.lora.model_dump(exclude={"export"}),
-            "lr": config.trainer.optimizer.lr,
+            "lora": trainer.lora and trainer.lora.model_dump(exclude={"export"}),
+            "lr": trainer.optimizer.lr,
         }
 
     @property
@@ -61,6 +76,23 @@ class RunFolder:
         """The step at which the run ended with its model written, unless it has gone on since."""
         return self._marker.get("finished_at") if self.model_step is not None else None
 
+    @property
+    def best(self) -> float | None:
+        """The score of the weights in `model/`, if they were kept as the best of the present evaluation."""
+        return self._marker.get("best") if self.model_step is not None else None
+
+    def comparable(self, evaluations: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Those made since the evaluation's rows or rewards last changed."""
+        return [line for line in evaluations if line["step"] >= self._marker.get("compared_from", 0)]
+
+    def check(self) -> None:
+        """Raise what `claim` would, as far as that shows without a write or a checksum."""
+        self._check_place()
+        self._read_marker()
+        if self._is_outside:
+            self._check_owner()
+        self._check_resume(next(iter(checkpoint_folder.all_checkpoints(self._checkpoints)), None))
+
     @contextlib.contextmanager
     def claim(self) -> Iterator[Checkpoint | None]:
         """Hold the folder, and give the checkpoint to go on from. A refusal changes nothing in it."""
@@ -69,13 +101,12 @@ class RunFolder:
                 self._check_place()
                 held.enter_context(_locked(self.path))
                 self._read_marker()
-                is_outside = self.path.resolve() not in self._checkpoints.resolve().parents
-                if is_outside and self._checkpoints.resolve() != self.path.resolve():
+                if self._is_outside:
                     held.enter_context(_locked(self._checkpoints))
                     self._check_owner()
                 checkpoint = self.newest_checkpoint()
                 self._check_resume(checkpoint)
-                if is_outside:
+                if self._is_outside:
                     owner = {"format": 1, "id": self._marker["id"], "output_dir": str(self.path.resolve())}
                     _write(self._checkpoints / _OWNER, json.dumps(owner) + "\n")
                 self.note()
@@ -100,7 +131,7 @@ class RunFolder:
         return [
             printable(f"{key} from {shorten(before[key], 60)} to {shorten(value, 60)}")
             for key, value in now.items()
-            if before.get(key, value) != value and key not in _PLACES
+            if before.get(key, value) != value and key not in _KEYS_NOT_OF_STEPS
         ]
 
     def record_settings(self, step: int) -> None:
@@ -114,10 +145,21 @@ class RunFolder:
             history.append({"step": step + 1, "settings": settings})
         try:
             self.write("settings.jsonl", "".join(json.dumps(line, default=str) + "\n" for line in history))
-            self.write("config.yaml", dump_config(settings))
+            self.write("config.yaml", dump_config(saved_settings(self._config, self._given)))
+            if (basis := self._evaluation_basis()) != self._marker.get("evaluation"):
+                self.note(evaluation=basis, best=None, compared_from=step + 1 if step else 0)
             self.note(finished_at=None)
         except OSError as error:
             raise CheckpointError(f"Can't write to {self.path}: {error.strerror}.") from None
+
+    def _evaluation_basis(self) -> str:
+        """A hash of what makes two evaluations' scores comparable."""
+        sets = [
+            e.model_dump(mode="json", exclude={"every", "keep_best", "patience"})
+            for e in self._config.evaluations
+        ]
+        basis = [sets, self._identity["weights"], self._config.policy.sampling_params.max_tokens]
+        return xxhash.xxh3_64_hexdigest(json.dumps(basis, default=str).encode())
 
     def _saved_settings(self) -> Any:
         if history := list(read_lines(self.path / "settings.jsonl")):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from forge.harness.config import RunConfig
+from forge.harness.plan import Plan
 from forge.harness.recipe import StepRecord
 from forge.observability.health import LearningWatch
 from forge.observability.progress import Progress, duration
@@ -20,12 +20,13 @@ logger = get_logger(__name__)
 
 
 class Journal:
-    def __init__(self, config: RunConfig, records: RunRecords, progress: Progress) -> None:
+    def __init__(self, plan: Plan, records: RunRecords, progress: Progress) -> None:
+        config, self._metric = plan.config, plan.eval_metric
         self.evaluations = [line for line in read_metrics(config.output_dir) if is_evaluation(line)]
         """The evaluations' lines so far, those from before a resume too."""
         self._config, self._records, self._progress = config, records, progress
         self._has_rewards = any(source.has_rewards for source in config.sources)
-        self._watch = LearningWatch()
+        self._learning = LearningWatch()
         self._opened = time.monotonic()
         self._shadowed: set[str] = set()
 
@@ -42,21 +43,22 @@ class Journal:
         metrics |= {f"recipe/{k}" if k in self._shadowed else k: v for k, v in record.logged.items()}
         self._write(metrics, record.groups, "train")
         self._progress.step(metrics)
-        self._watch.observe(metrics)
+        # A teacher, say, gives advantages even where the rewards are all equal.
+        self._learning.observe(metrics | ({"share/all_equal": 0} if record.has_advantage else {}))
 
     def evaluation(self, metrics: dict[str, Any], groups: list[Group]) -> None:
         self._write(metrics, groups, "eval")
         self.evaluations.append(metrics)
-        self._progress.evaluation(metrics)
+        self._progress.evaluation(metrics, self._metric)
 
     def rewind(self, step: int) -> None:
         """Forget what came after `step`."""
         self._records.rewind(step)
         self.evaluations = [line for line in self.evaluations if line["step"] <= step]
 
-    def summary(self, step: int, metric: str, model_step: int | None) -> str:
-        """The run's closing lines. `metric` is the one that its evaluations are judged by."""
-        folder, text = Path(self._config.output_dir), f"Reached step {step}"
+    def summary(self, step: int, model_step: int | None) -> str:
+        """The run's closing lines."""
+        folder, metric, text = Path(self._config.output_dir), self._metric, f"Reached step {step}"
         text += f" in {duration(time.monotonic() - self._opened)}."
         scored = [line for line in self.evaluations if line.get(metric) is not None]
         if scored[1:]:
@@ -87,14 +89,15 @@ class Journal:
     @staticmethod
     def _score(line: dict[str, Any], metric: str, expected_steps: tuple[int, int]) -> str:
         when = "" if line["step"] in expected_steps else f" at step {line['step']}"
-        failed = f" ({line['eval/reward/failed']} samples failed)" if line.get("eval/reward/failed") else ""
+        failed = f" ({line['eval/reward/failed']} failed)" if line.get("eval/reward/failed") else ""
         return f"{line[metric]:.3f}{when}{failed}"
 
 
 @contextmanager
-def open_journal(config: RunConfig, resumed_step: int | None) -> Iterator[Journal]:
+def open_journal(plan: Plan, resumed_step: int | None) -> Iterator[Journal]:
+    config = plan.config
     with (
         RunRecords(config.output_dir, config.report_to, resumed_step) as records,
         Progress(config.steps, resumed_step or 0) as progress,
     ):
-        yield Journal(config, records, progress)
+        yield Journal(plan, records, progress)

@@ -6,13 +6,16 @@ step s - 1 - max_policy_age. That one wait bounds staleness, and no sample is ma
 
 import asyncio
 import contextlib
+import math
 import time
 import uuid
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from forge.errors import CheckpointError, ForgeError, TrainingError
+import numpy as np
+
+from forge.errors import CheckpointError, ConfigError, ForgeError, TrainingError
 from forge.harness.cursor import Cursor
 from forge.harness.evaluation import Evaluator
 from forge.harness.folder import RunFolder
@@ -54,16 +57,16 @@ class Loops:
         self._batches: asyncio.Queue[asyncio.Task[tuple[list[Episode], StepRecord]]] = asyncio.Queue()
         self._failures: dict[str | None, FailureWatch] = defaultdict(lambda: FailureWatch(fatal=True))
         self._skips = 0
-        self._watch, self._last_step_at = Stopwatch(), time.perf_counter()
+        self._stopwatch, self._last_step_at = Stopwatch(), time.perf_counter()
 
-        self._samples = self.plan.recipe.samples  # or has turned out to
+        self._recipe_samples = self.plan.recipe.uses_policy  # also set by its first `run.sample`
         self._steps_of: dict[int | None, int] = {}  # each version has a new name, so none is ever mistaken
-        self._served = -float("inf")  # the step whose weights the generators have
-        self._served_changed = asyncio.Condition()
+        self._fresh_step = -float("inf")  # the step whose weights a new batch would be made with
+        self._fresh_step_changed = asyncio.Condition()
         self._between_steps, self._one_sampling = asyncio.Lock(), asyncio.Lock()
         # A version that still waits for the generators must not be displaced from the store.
         self._room_in_store = asyncio.Semaphore(config.trainer.keep_versions)
-        self._serving: asyncio.Task[None] | None = None
+        self._updating: asyncio.Task[None] | None = None
         self._evaluating: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
@@ -96,20 +99,22 @@ class Loops:
     async def _batch_loop(self) -> None:
         """Start each step's batch as soon as the generators' weights are fresh enough for it."""
         for step in range(self._first + 1, self._config.steps + 1):
-            async with self._served_changed:
-                while self._served < step - 1 - self._config.max_policy_age:
-                    await self._served_changed.wait()
+            async with self._fresh_step_changed:
+                while self._fresh_step < step - 1 - self._config.max_policy_age:
+                    await self._fresh_step_changed.wait()
             self._batches.put_nowait(self._tasks.create_task(self._make_batch(step)))
 
     async def _make_batch(self, step: int) -> tuple[list[Episode], StepRecord]:
         config, record = self._config, StepRecord(step)
-        tasks = self._cursor.take(self.plan.tasks_in(step), record, refill=not config.epochs)
+        size = self.plan.drawn_by(step) - self.plan.drawn_by(step - 1)
+        tasks = self._cursor.take(size, record, refill=not config.epochs)
         run = Run(config, self.services.handles, record, self._cursor.take, self._sample, self._tokenize)
         episodes = await self.plan.recipe.batch(run, tasks)
         if not isinstance(episodes, list | tuple) or not all(isinstance(e, Episode) for e in episodes):
             raise TrainingError(f"A recipe's batch must return a list of Episode, not {shorten(episodes)}.")
         if not config.weight_sync:  # clipping against a sampler that never moves would soon stop all learning
             episodes = [replace(episode, ratio_to_sampler=False) for episode in episodes]
+        record.has_advantage = any(np.any(episode.advantage) for episode in episodes)
         if "reference" in self.services.handles:
             with record.watch("reference"):
                 await self.services.add_reference_logprobs(list(episodes))
@@ -117,7 +122,7 @@ class Loops:
 
     async def _sample(self, tasks: list[Task], changes: dict[str, Any], record: StepRecord) -> list[Group]:
         config, plan = self._config, self.plan
-        if not self._samples:
+        if not self._recipe_samples:
             await self._begin_sampling()
         if centering := config.trainer.loss.score_centering:
             changes = {"logprobs": centering} | changes
@@ -137,12 +142,12 @@ class Loops:
     async def _begin_sampling(self) -> None:
         """Bring up the generators, on the trainer's weights, for a recipe that didn't say it would sample."""
         async with self._between_steps:
-            if not self._samples:
+            if not self._recipe_samples:
                 if "policy" not in self.services.handles:
                     await self.services.start_policy()
                 await self._publish(push=self._config.weight_sync, evaluation=None)
-                await self._until_served()
-                self._samples = True
+                await self._until_updated()
+                self._recipe_samples = True
 
     # Training.
 
@@ -150,19 +155,20 @@ class Loops:
         """Train on each batch as it arrives, then publish the weights."""
         async with self._between_steps:
             await self._end_step()
-        while self.step < self._config.steps and not self.plan.is_out_of_patience(self.journal.evaluations):
-            with self._watch("wait"):
+        while self.step < self._config.steps:
+            if self.plan.is_out_of_patience(self.folder.comparable(self.journal.evaluations)):
+                logger.info("Stopping early: eval.patience evaluations in a row haven't beaten the best.")
+                await self._finish()
+                break
+            with self._stopwatch("wait"):
                 episodes, record = await (await self._batches.get())
             async with self._between_steps:
                 await to_the_end(self._learn(episodes, record))  # so a stop finds trainer and records in step
                 await self._end_step()
-        if self.step < self._config.steps:
-            logger.info("Stopping early: eval.patience evaluations in a row haven't beaten the best.")
-            await self._finish()
         await self._until_evaluated()
 
     async def _learn(self, episodes: list[Episode], record: StepRecord) -> None:
-        with self._watch("train"):
+        with self._stopwatch("train"):
             metrics = await self._trainer.train_step.call_one(episodes)
         if not metrics["tokens/trained"] and not metrics.get("tokens/skipped"):
             metrics["loss"] = None  # there was nothing to measure it on
@@ -173,7 +179,7 @@ class Loops:
         metrics["seconds/step"] = round(now - self._last_step_at, 4)
         self.step, self._last_step_at = self.step + 1, now
         self._cursor.mark_trained(record.positions)
-        self.journal.step(metrics | self._watch.take(), record)
+        self.journal.step(metrics | self._stopwatch.take(), record)
 
         self._skips = self._skips + 1 if metrics["skipped"] else 0
         if self._skips == _MOST_SKIPS:
@@ -190,70 +196,86 @@ class Loops:
         if is_last:
             await self._finish()
         elif self.step % config.trainer.checkpoint.interval == 0:
-            with self._watch("checkpoint"):
+            with self._stopwatch("checkpoint"):
                 await self._save()
 
         evaluation = None
         is_evaluated = any(line["step"] == self.step for line in self.journal.evaluations)
         if plan.evaluates_at(self.step) and not is_evaluated:
-            with self._watch("evaluate"):
+            with self._stopwatch("evaluate"):
                 evaluation = {"step": self.step} | await self.evaluator.on_trainer(self.step)
         # A recipe whose rows hold their replies may have generators only for evaluation.
-        needed = self._samples or plan.recipe.layout == "prompt" or evaluation is not None
-        needed &= not (self.step == 0 and await self._has_the_initial_weights())
-        await self._publish(
-            "policy" in self.services.handles and needed and (config.weight_sync or is_last), evaluation
+        needs_policy = self._recipe_samples or plan.recipe.layout == "prompt"
+        push = "policy" in self.services.handles and (needs_policy or evaluation is not None)
+        push &= (config.weight_sync or is_last) and not (
+            self.step == 0 and await self._has_the_initial_weights()
         )
+        await self._publish(push, evaluation)
+        if not needs_policy:
+            await self._announce(self.step)
 
-        if plan.schedule and plan.evaluates_at(self.step) and plan.waits_for_evaluations:
-            with self._watch("evaluate"):
+        if plan.evaluates_at(self.step) and plan.waits_for_evaluations:
+            with self._stopwatch("evaluate"):
                 await self._until_evaluated()
-            if plan.schedule.keep_best:
-                await self._keep_if_best()
+            await self._judge()
 
     async def _finish(self) -> None:
         await self._save()
-        if not (self.plan.schedule and self.plan.schedule.keep_best):
+        if not (self.plan.eval_settings and self.plan.eval_settings.keep_best):
             await self._export()
         await self._trainer.wait_for_checkpoint.call()
 
-    async def _keep_if_best(self) -> None:
-        """Export these weights if no evaluation whose weights were kept is as good."""
-        kept = (self.folder.model_step, self.step)
-        rivals = [line for line in self.journal.evaluations if line["step"] in kept]
-        if max(rivals, key=self.plan.merit)["step"] == self.step:
-            with self._watch("checkpoint"):
+    async def _judge(self) -> None:
+        """With `keep_best`, export the weights if their evaluation beats that of the model so far."""
+        settings, metric = self.plan.eval_settings, self.plan.eval_metric
+        lines = [
+            line for line in self.folder.comparable(self.journal.evaluations) if line["step"] == self.step
+        ]
+        if not (lines and settings and (settings.keep_best or settings.patience)):
+            return
+        if metric not in lines[0]:
+            raise ConfigError(
+                f"eval.keep_best and eval.patience compare {metric}, which this evaluation doesn't measure. "
+                "Add rewards, or set the recipe's eval_metric to a number that it logs."
+            )
+        score, best = self.plan.eval_score(lines[0]), self.folder.best
+        if settings.keep_best and (best is None or score > best):
+            with self._stopwatch("checkpoint"):
                 await self._save(wait=True)  # so that no restart goes back to before the model's step
-                await self._export()
+                await self._export(best=score if math.isfinite(score) else None)
 
     async def _save(self, wait: bool = False) -> None:
         """Start a checkpoint of the present step, unless that is done."""
         if self._config.trainer.checkpoint.enable and self._saved < self.step:
-            state = self.folder.identity | {"data": self._cursor.state}
+            state = self.folder.identity | {
+                "data": self._cursor.state,
+                "drawn": self.plan.drawn_by(self.step),
+            }
             await self._trainer.save_checkpoint.call(state, wait=False)
             self._saved = self.step
         if wait:
             await self._trainer.wait_for_checkpoint.call()
 
-    async def _export(self) -> None:
+    async def _export(self, best: float | None = None) -> None:
         await self._trainer.export_model.call(str(self.folder.path / "model"))
-        self.folder.note(model_step=self.step)
+        self.folder.note(model_step=self.step, best=best)
 
     # Publishing. The generators take each version, and are evaluated, while training goes on.
 
     async def _publish(self, push: bool, evaluation: dict[str, Any] | None) -> None:
         version = None
-        if (
-            push and self._skips and self._samples and self._steps_of
-        ):  # the last version holds these weights too
+        if push and self._skips and self._recipe_samples and self._steps_of:
+            # The step changed nothing, so the last version holds its weights too.
             self._steps_of[next(reversed(self._steps_of))] = self.step
         elif push:
-            with self._watch("wait"):
+            with self._stopwatch("wait"):
                 await self._room_in_store.acquire()
             self._steps_of[version := uuid.uuid4().int] = self.step
-            with self._watch("push"):
+            with self._stopwatch("push"):
                 await self._trainer.push_weights.call(version)
-        self._serving = self._tasks.create_task(self._serve(self.step, version, evaluation, self._serving))
+        self._updating = self._tasks.create_task(
+            self._update_policy(self.step, version, evaluation, self._serving)
+        )
 
     async def _has_the_initial_weights(self) -> bool:
         """Whether the generators hold what a push before the first step would give them."""
@@ -264,7 +286,7 @@ class Loops:
             return False
         return args.dtype == config.trainer.dtype and await self.services.policy.get_version.route() is None
 
-    async def _serve(
+    async def _update_policy(
         self,
         step: int,
         version: int | None,
@@ -275,7 +297,7 @@ class Loops:
         if before:
             await before
         if version is not None:
-            with self._watch("update"):
+            with self._stopwatch("update"):
                 await self.services.policy.update_weights.fanout(version)
             self._room_in_store.release()
         # To repeat bit for bit, a step's samples never share a batch with an evaluation's.
@@ -299,17 +321,17 @@ class Loops:
         sampled.set()
 
     async def _announce(self, step: int) -> None:
-        if step == self._first:
+        if self._fresh_step < self._first:
             self._last_step_at = time.perf_counter()
-        async with self._served_changed:
-            self._served = step
-            self._served_changed.notify_all()
+        async with self._fresh_step_changed:
+            self._fresh_step = max(self._fresh_step, step)
+            self._fresh_step_changed.notify_all()
 
-    async def _until_served(self) -> None:
-        if self._serving:
-            await self._serving
+    async def _until_updated(self) -> None:
+        if self._updating:
+            await self._updating
 
     async def _until_evaluated(self) -> None:
-        await self._until_served()
+        await self._until_updated()
         if self._evaluating:
             await self._evaluating

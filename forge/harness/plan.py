@@ -12,7 +12,7 @@ from forge.controller.placement import check_placement
 from forge.data.datasets import Dataset, load_rows
 from forge.data.layouts import Layout
 from forge.data.rewards.pool import RewardPool
-from forge.errors import ConfigError, ForgeError
+from forge.errors import ConfigError, DataError, ForgeError
 from forge.harness.config import RECIPES, RunConfig
 from forge.harness.config_file import RUN_MARKER
 from forge.harness.recipe import Recipe
@@ -37,6 +37,8 @@ logger = get_logger(__name__)
 class Plan:
     config: RunConfig
     """With what the recipe assumes filled in."""
+    given: RunConfig
+    """Without it."""
     recipe: Recipe
     training: list[TaskSet]
     held_out: list[TaskSet]
@@ -44,12 +46,12 @@ class Plan:
     """The services by name, once they have started."""
 
     def __post_init__(self) -> None:
-        self.schedule = next(iter(self.config.evaluations), None)
+        self.eval_settings = next(iter(self.config.evaluations), None)
         """When to evaluate, and what to do about it, which is the same for all sets."""
         self.repeats_exactly = self.config.repeats_exactly
         self.rows = sum(len(tasks.rows) for tasks in self.training)
         self.evaluates_rewards = any(tasks.source.has_rewards for tasks in self.held_out)
-        self.evaluates_samples = self.evaluates_rewards or bool(self.held_out and self.recipe.samples)
+        self.evaluates_samples = self.evaluates_rewards or bool(self.held_out and self.recipe.uses_policy)
         self.evaluates_loss = self.recipe.layout != "prompt" or not self.evaluates_samples
         self.eval_metric = "eval/reward" if self.evaluates_rewards else f"eval/{self.recipe.eval_metric}"
         """What evaluations are compared by."""
@@ -57,37 +59,46 @@ class Plan:
     @property
     def meshes(self) -> dict[str, Options]:
         """The config's meshes, without generators that nothing would use."""
-        idle = self.recipe.layout != "prompt" and not (self.recipe.samples or self.evaluates_samples)
+        idle = self.recipe.layout != "prompt" and not (self.recipe.uses_policy or self.evaluates_samples)
         return {name: mesh for name, mesh in self.config.meshes.items() if not (idle and name == "policy")}
 
     @property
     def waits_for_evaluations(self) -> bool:
         """Whether an evaluation, or what is done about it, needs the trainer to stand still."""
-        schedule = self.schedule
-        return bool(schedule and (schedule.keep_best or schedule.patience or not self.evaluates_rewards))
+        settings = self.eval_settings
+        return bool(settings and (settings.keep_best or settings.patience or not self.evaluates_rewards))
 
     def evaluates_at(self, step: int) -> bool:
-        if not self.schedule:
+        if not self.eval_settings:
             return False
         in_between = self.config.weight_sync or not self.evaluates_samples
-        return step == 0 or step >= self.config.steps or (in_between and step % self.schedule.every == 0)
+        return step == 0 or step >= self.config.steps or (in_between and step % self.eval_settings.every == 0)
 
     def is_out_of_patience(self, evaluations: list[dict[str, Any]]) -> bool:
-        if not (self.schedule and self.schedule.patience and evaluations):
+        if not (self.eval_settings and self.eval_settings.patience and evaluations):
             return False
-        best = max(evaluations, key=self.merit)
-        return sum(line["step"] > best["step"] for line in evaluations) >= self.schedule.patience
+        best = max(evaluations, key=self.eval_score)
+        return sum(line["step"] > best["step"] for line in evaluations) >= self.eval_settings.patience
 
-    def merit(self, evaluation: dict[str, Any]) -> float:
+    def eval_score(self, evaluation: dict[str, Any]) -> float:
         """Higher for a better evaluation."""
         if (value := evaluation.get(self.eval_metric)) is None:
             return -math.inf
         return value if self.evaluates_rewards else -value
 
-    def tasks_in(self, step: int) -> int:
-        """How many rows a step draws. The last of so many epochs takes what is left."""
-        size, epochs = self.config.prompts_per_step, self.config.epochs
-        return min(size, math.ceil(epochs * self.rows) - (step - 1) * size) if epochs else size
+    def count_steps(self, done: int, drawn: int) -> None:
+        """Go on from step `done`, by which `drawn` rows were drawn. With `epochs`, this sets `steps`."""
+        self._done, self._drawn, config = done, drawn, self.config
+        if config.epochs:
+            left = max(0, math.ceil(config.epochs * self.rows) - drawn)
+            config.steps = done + math.ceil(left / config.prompts_per_step)
+            for tasks in (*self.training, *self.held_out):
+                tasks.sampler.max_steps = config.steps
+
+    def drawn_by(self, step: int) -> int:
+        """How many rows the steps up to this one draw. The last of so many epochs takes what is left."""
+        drawn = self._drawn + (step - self._done) * self.config.prompts_per_step
+        return min(drawn, math.ceil(self.config.epochs * self.rows)) if self.config.epochs else drawn
 
     def dataset_of(self, task: Task) -> TaskSet:
         """The training set that a task was drawn from."""
@@ -97,27 +108,27 @@ class Plan:
 @without_gc()
 def make_plan(config: RunConfig) -> Plan:
     """Build the recipe and read the rows. The caller's `config` stays as it is."""
-    trainer = config.trainer.model_copy(update={"checkpoint": config.trainer.checkpoint.model_copy()})
-    config = config.model_copy(update={"trainer": trainer, "services": config.services.model_copy()})
+    given = _copy(config)
+    _leave_others_checkpoints_alone(given)
+    config = _copy(given)
     recipe = _make_recipe(config)
     training, held_out = _load_rows(config, recipe.layout)
-    if config.epochs:
-        draws = math.ceil(config.epochs * sum(len(rows) for _, rows in training))
-        steps = math.ceil(draws / config.prompts_per_step)
-        if "steps" in config.model_fields_set and config.steps != steps:
-            logger.warning(f"steps has no effect: epochs replaces it, and comes to {steps} steps.")
-        config.steps = steps
     _choose_loss(config, recipe)
     recipe.configure(config)
+    _check_services(config)
     _check_models(config)
     handles: dict[str, Any] = {}
 
     def task_sets(sources: list[tuple[SourceConfig, Dataset]]) -> list[TaskSet]:
         # Evaluation gets reward workers of its own, so that its slow rewards don't hold up training's.
         pools = {id(source.rewards): RewardPool(source.rewards or []) for source, _ in sources}
-        return [TaskSet(rows, s, config, recipe.layout, pools[id(s.rewards)], handles) for s, rows in sources]
+        return [TaskSet(rows, s, config, pools[id(s.rewards)], handles) for s, rows in sources]
 
-    return Plan(config, recipe, task_sets(training), task_sets(held_out), handles)
+    plan = Plan(config, given, recipe, task_sets(training), task_sets(held_out), handles)
+    plan.count_steps(done=0, drawn=0)
+    if config.epochs and "steps" in given.model_fields_set and given.steps != config.steps:
+        logger.warning(f"steps has no effect: epochs replaces it, and comes to {config.steps} steps.")
+    return plan
 
 
 def check_training(plan: Plan) -> None:
@@ -135,8 +146,8 @@ def check_training(plan: Plan) -> None:
             )
     for warning in check_launcher(config.provisioner):
         logger.warning(warning)
-    _leave_others_checkpoints_alone(config)
-    _check_services(plan)
+    elsewhere = config.provisioner.launcher != "local"  # those hosts are checked once they are there
+    check_placement({name: mesh for name, mesh in plan.meshes.items() if not (mesh.hosts and elsewhere)})
     advantage_function(trainer.loss)
     Objective(trainer.loss)
     trainer.lr_scheduler.model_copy(update={"total_steps": 1}).load()
@@ -144,8 +155,12 @@ def check_training(plan: Plan) -> None:
         require_extra("peft", "lora")
     for dashboard in config.report_to:
         require_extra(dashboard, dashboard)
-    if config.group_size == 1 and config.recipe == "grpo" and not trainer.loss.advantage:
-        logger.warning("With group_size 1 no sample has another to be compared with, so nothing is learnt.")
+
+
+def _copy(config: RunConfig) -> RunConfig:
+    """A copy of the sections that a plan changes. A deep one would copy the user's own objects too."""
+    trainer = config.trainer.model_copy(update={"checkpoint": config.trainer.checkpoint.model_copy()})
+    return config.model_copy(update={"trainer": trainer, "services": config.services.model_copy()})
 
 
 def _load_rows(config: RunConfig, layout: Layout) -> tuple[list[Any], list[Any]]:
@@ -161,9 +176,21 @@ def _load_rows(config: RunConfig, layout: Layout) -> tuple[list[Any], list[Any]]
                 training[number], rest, key=len
             )  # a larger share holds a smaller one's rows
         else:
-            rows = load_rows(evaluation, layout)
+            rows = _load_evaluation_rows(evaluation, layout)
         held_out.append((evaluation, rows[: evaluation.limit]))
     return list(zip(sources, training, strict=True)), held_out
+
+
+def _load_evaluation_rows(source: SourceConfig, layout: Layout) -> Dataset:
+    """Rewards need only prompts, so their rows need not be pairs or conversations."""
+    try:
+        return load_rows(source, layout)
+    except DataError as error:
+        if layout == "prompt" or not source.has_rewards:
+            raise
+        rows = load_rows(source, "prompt")
+        logger.warning(f"{error} These rows are evaluated by their rewards alone, with no eval/loss.")
+        return rows
 
 
 def _make_recipe(config: RunConfig) -> Recipe:
@@ -185,8 +212,14 @@ def _choose_loss(config: RunConfig, recipe: Recipe) -> None:
     loss = config.trainer.loss
     if not recipe.loss or loss.name == recipe.loss:
         return
-    if "name" not in loss.model_fields_set:
-        values = loss.model_dump(exclude_unset=True) | {"name": recipe.loss}
+    # A config that was written for GRPO may spell out its default, which rows with replies can't mean.
+    if "name" not in loss.model_fields_set or (recipe.layout != "prompt" and loss.name == "grpo"):
+        values = {
+            key: value for key, value in loss if key in loss.model_fields_set and (key != "beta" or value)
+        }
+        values["name"] = recipe.loss
+        if "name" in loss.model_fields_set:
+            logger.info(f"This recipe trains with the loss {recipe.loss}, not grpo.")
         config.trainer.loss = parse(LossConfig, values, "trainer.loss")
     elif recipe.layout != "prompt" and loss.is_built_in:
         raise ConfigError(
@@ -206,10 +239,9 @@ def _leave_others_checkpoints_alone(config: RunConfig) -> None:
         )
 
 
-def _check_services(plan: Plan) -> None:
+def _check_services(config: RunConfig) -> None:
     from forge.harness.services import actor_class  # imports torch
 
-    config = plan.config
     for name, service in config.services.own.items():
         if not service.actor:
             hint = suggest(name, ["policy", "reference"]) if not service.args else ""
@@ -223,10 +255,6 @@ def _check_services(plan: Plan) -> None:
             inspect.signature(cls).bind(**service.args)
         except TypeError as error:
             raise ConfigError(f"services.{name}.args don't fit {cls.__name__}: {error}.") from None
-    elsewhere = config.provisioner.launcher != "local"  # those hosts are checked once they are there
-    check_placement(
-        {name: options for name, options in plan.meshes.items() if not (options.hosts and elsewhere)}
-    )
 
 
 def _check_models(config: RunConfig) -> None:

@@ -21,10 +21,11 @@ class Recipe:
     """What a row must hold. For the last two, `run.tokenize` works and evaluation measures `eval/loss`."""
     loss: ClassVar[str | None] = None
     """The loss to use when `trainer.loss.name` isn't set."""
-    samples: ClassVar[bool] = False
+    uses_policy: ClassVar[bool] = False
     """Start the generators with the run. Otherwise they start with the first `run.sample`."""
-    settings: ClassVar[tuple[str, ...]] = ()
-    """Which of GRPO's config keys it reads too. The run warns when any of the others is set."""
+    grpo_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that it reads among `drop_equal_groups`, `max_refills`, `mask_truncated` and
+    `trainer.loss.advantage`. The run warns when any of the others is set."""
     eval_metric: ClassVar[str] = "loss"
     """With no rewards, `eval.keep_best` and `eval.patience` look for the lowest value of this metric."""
 
@@ -48,6 +49,8 @@ class StepRecord:
     skipped: Counter[str] = field(default_factory=Counter)
     """Rows that were passed over, by the reason."""
     logged: dict[str, float | None] = field(default_factory=dict)
+    has_advantage: bool = False
+    """Whether any of its episodes has an advantage other than 0."""
     watch: Stopwatch = field(default_factory=Stopwatch)
 
 
@@ -59,7 +62,9 @@ class Run:
     services: Mapping[str, Any]
     """Handles by name: your own services, `trainer`, and `policy` and `reference` if they have started."""
     step: int
-    """The step that the batch is for, from 1."""
+    """The step that the batch is for, from 1. In an evaluation, the number of steps done."""
+    is_evaluation: bool
+    """Whether the tasks are held out. The episodes are then only measured, and must not be kept."""
 
     def __init__(
         self,
@@ -69,9 +74,11 @@ class Run:
         take: Callable[[int, StepRecord], list[Task]],
         sample: Callable[[list[Task], dict[str, Any], StepRecord], Awaitable[list[Group]]],
         tokenize: Callable[[Task], list[Episode]],
+        is_evaluation: bool = False,
     ) -> None:
         self.config, self.services, self.step = config, services, record.step
         self._record, self._take, self._sample, self._tokenize = record, take, sample, tokenize
+        self.is_evaluation = is_evaluation
         self._times_sampled: Counter[int] = Counter()
 
     async def sample(self, tasks: Sequence[Task], **sampling_params: Any) -> list[Group]:

@@ -17,11 +17,12 @@ from forge.harness.plan import Plan, check_training, make_plan
 from forge.harness.services import Services, open_services
 from forge.harness.tasks import open_scoring
 from forge.models.checkpoint_folder import Checkpoint
+from forge.models.resolve import resolve_model
 from forge.observability.records import is_evaluation, read_metrics
 from forge.runtime.mesh import CallTimeoutError
 from forge.util.logging import get_logger
 from forge.util.tasks import task_group
-from forge.util.text import printable
+from forge.util.text import printable, shorten
 from forge.weights.fetcher import UnreadableVersionError
 
 logger = get_logger(__name__)
@@ -33,23 +34,29 @@ async def run(config: RunConfig) -> list[dict[str, Any]]:
     """Train by `config.recipe`, and return the lines of `metrics.jsonl`. Cancelling it saves first."""
     plan = make_plan(config)
     check_training(plan)
-    config, folder = plan.config, RunFolder(plan.config)
+    config, folder = plan.config, RunFolder(plan.config, plan.given)
+    # Before the first await, while Ctrl-C still ends a download at once.
+    resolve_model(config.trainer.initial_model, trust_remote_code=config.trainer.trust_remote_code)
     async with contextlib.AsyncExitStack() as stack:
         pools = await stack.enter_async_context(open_scoring([*plan.training, *plan.held_out]))
         checkpoint = stack.enter_context(folder.claim())
+        if checkpoint:  # format 1 didn't count the rows
+            plan.count_steps(
+                checkpoint.step, checkpoint.run.get("drawn", checkpoint.step * config.prompts_per_step)
+            )
         if _is_finished(plan, folder, checkpoint):
             return read_metrics(folder.path)
-        journal = stack.enter_context(open_journal(config, checkpoint.step if checkpoint else None))
+        journal = stack.enter_context(open_journal(plan, checkpoint.step if checkpoint else None))
         _point_out_risks(config)
         services = await stack.enter_async_context(_watched_services(plan, folder))
         logger.info(printable(f"Starting {config.model} on {plan.rows:,} rows; writing to {folder.path}."))
-        needs_policy = plan.recipe.samples or plan.evaluates_samples
+        needs_policy = plan.recipe.uses_policy or plan.evaluates_samples
         await services.start(needs_policy, trainer=True, resuming=bool(checkpoint))
         for pool in pools:
             pool.services = services.shared
         step = await _train(Loops(plan, services, Evaluator(plan, services), folder, journal, checkpoint))
     with contextlib.suppress(OSError):
-        print(journal.summary(step, plan.eval_metric, folder.model_step), flush=True)
+        print(journal.summary(step, folder.model_step), flush=True)
     return read_metrics(folder.path)
 
 
@@ -72,7 +79,9 @@ async def _train(loops: Loops) -> int:
                 raise
             losses = 1 if loops.step > furthest else losses + 1
             if losses > limit:
-                raise TrainingError(f"{error} After {limit} restart(s), the run is no further.") from None
+                raise TrainingError(
+                    f"{error} After {limit} restart(s), the run has made no progress."
+                ) from None
             furthest, checkpoint = max(furthest, loops.step), loops.folder.newest_checkpoint()
             step = checkpoint.step if checkpoint else 0
             logger.warning(f"{error} Restarting the trainer from step {step}.")
@@ -85,7 +94,7 @@ def _is_finished(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -
     """Say how the run goes on from its checkpoint, and record the settings of any steps that are left."""
     config, step, changes = plan.config, checkpoint.step if checkpoint else 0, "; ".join(folder.changes())
     evaluations = [line for line in read_metrics(folder.path) if is_evaluation(line) and line["step"] <= step]
-    if checkpoint and (step >= config.steps or plan.is_out_of_patience(evaluations)):
+    if checkpoint and (step >= config.steps or plan.is_out_of_patience(folder.comparable(evaluations))):
         more = "eval.patience" if step < config.steps else "epochs" if config.epochs else "steps"
         logger.info(
             f"The run in {folder.path} is already finished, at step {step}. "
@@ -96,13 +105,18 @@ def _is_finished(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -
         return folder.finished_at == step  # otherwise its export or its last evaluation is still to do
     if checkpoint:
         logger.info(f"Resuming from {checkpoint.path}.")
+        done = {line["step"] for line in evaluations}
+        if evaluations_lost := [s for s in range(step) if plan.evaluates_at(s) and s not in done]:
+            logger.warning(
+                f"There is no evaluation of step(s) {shorten(evaluations_lost)}, and their weights are gone."
+            )
         if changes:
             logger.info(f"From step {step + 1} on, these settings change: {changes}.")
         if (before := checkpoint.run["lr"]) != (now := config.trainer.optimizer.lr):
             logger.info(f"The learning rate changes from {before:g} to {now:g}.")
         schedule = config.trainer.lr_scheduler
         if schedule.name != "constant" and not schedule.total_steps:
-            logger.info(f"The schedule ends at step {config.steps}, whatever it did before.")
+            logger.info(f"The learning rate now decays toward step {config.steps}.")
         if config.trainer.checkpoint.initial_load_path and "initial_load_path" in changes:
             logger.warning("trainer.checkpoint.initial_load_path has no effect: the run has a checkpoint.")
     folder.record_settings(step)

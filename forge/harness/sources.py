@@ -7,11 +7,12 @@ from pydantic import Field, model_validator
 
 from forge.data.config import DatasetConfig
 from forge.data.rewards.config import RewardConfig
+from forge.errors import ConfigError
 from forge.rollouts.config import AgentConfig, EnvironmentConfig
 
-NO_ROWS = "forge.data.readers:numbered_rows"
-_OF_THE_FILE = ("config", "split", "sheet", "encoding", "args")
-_OF_THE_RUN = ("every", "keep_best", "patience")
+NUMBERED_ROWS = "forge.data.readers:numbered_rows"
+_KEYS_OF_THE_FILE = ("config", "split", "sheet", "encoding", "args")
+_KEYS_OF_THE_RUN = ("every", "keep_best", "patience")
 
 
 class SourceConfig(DatasetConfig):
@@ -31,6 +32,11 @@ class SourceConfig(DatasetConfig):
     def has_rewards(self) -> bool:
         """Whether its samples can get a reward. An environment or an agent may give one itself."""
         return bool(self.rewards or self.agent or (self.environment and self.environment.factory))
+
+    def require_rewards(self) -> None:
+        if not self.has_rewards:
+            which = f" for '{self.name}'" if self.name else ""
+            raise ConfigError(f"There is no reward{which}. Add one, such as `rewards: [{{fn: math}}]`.")
 
 
 class EvalConfig(SourceConfig):
@@ -61,8 +67,6 @@ class EvalConfig(SourceConfig):
     def _coherent(self) -> Self:
         if bool(self.path or self.split or self.sheet or self.args) == bool(self.fraction):
             raise ValueError("set either `path` (or `split`) or `fraction`, and the other to null.")
-        if self.samples > 1 and not self.temperature:
-            raise ValueError("greedy samples are all the same. Set a `temperature`, or `samples` to 1.")
         return self
 
 
@@ -78,7 +82,7 @@ def training_sources(
     for source in sources:
         if not source.path and not (source.environment and source.environment.factory):
             raise ValueError("'dataset.path' is required, unless an environment makes its own prompts.")
-        source.path = source.path or NO_ROWS
+        source.path = source.path or NUMBERED_ROWS
     return _named(sources, "dataset") if isinstance(given, list) else sources
 
 
@@ -96,12 +100,19 @@ def eval_sources(
             raise ValueError(f"eval: '{entry.name}' has no `path`, and no dataset has that name.")
         for parent in parents or [SourceConfig(**shared)]:
             own_file = entry.path not in (None, parent.path)
-            left_out = {"weight", *(("name", *_OF_THE_FILE) if own_file else ())}
+            left_out = {"weight", *(("name", *_KEYS_OF_THE_FILE) if own_file else ())}
             left_out |= (
                 {"prompt_field", "prompt_template"} if entry.prompt_field or entry.prompt_template else set()
             )
             sets.append(_inheriting(entry, {key: value for key, value in parent if key not in left_out}))
-    for key in _OF_THE_RUN:
+    if any(each.has_rewards for each in sets):
+        for each in sets:
+            each.require_rewards()
+            if each.samples > 1 and not each.temperature:
+                raise ValueError(
+                    "eval: greedy samples are all the same. Set a `temperature`, or `samples` to 1."
+                )
+    for key in _KEYS_OF_THE_RUN:
         values = {getattr(entry, key) for entry in entries} - {EvalConfig.model_fields[key].default}
         if len(values) > 1:
             raise ValueError(f"eval: all sets are evaluated together, so `{key}` can have only one value.")

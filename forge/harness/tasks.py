@@ -12,7 +12,7 @@ from forge.data.prompts import Renderer
 from forge.data.rewards.pool import RewardPool
 from forge.errors import DataError
 from forge.harness.config import RunConfig
-from forge.harness.sources import SourceConfig
+from forge.harness.sources import EvalConfig, SourceConfig
 from forge.models.resolve import resolve_model
 from forge.rollouts.agent import Agent
 from forge.rollouts.environment import MultiTurn
@@ -35,13 +35,13 @@ class TaskSet:
         rows: Dataset,
         source: SourceConfig,
         config: RunConfig,
-        layout: str,
         rewards: RewardPool,
         services: Mapping[str, Any],
     ) -> None:
         from forge.models import loading  # imports torch, which a mistake in the data shouldn't wait for
 
         args = config.policy.engine_args
+        layout = "pair" if rows[0].rejected else "conversation" if rows[0].reply else "prompt"
         name, trusted = args.model, args.trust_remote_code
         if layout != "prompt":
             name, trusted = config.trainer.initial_model, config.trainer.trust_remote_code
@@ -62,6 +62,7 @@ class TaskSet:
         elif source.agent:
             self.rollout = Agent(source.agent, self.renderer, self.context, services)
         self.sampler = Sampler(self.rollout, rewards, config.steps)
+        self.is_scored = layout == "prompt" or isinstance(source, EvalConfig)
         self._seed = config.seed
         self._new_tokens = config.policy.sampling_params.max_tokens if layout == "prompt" else 0
         self._warned: set[str] = set()
@@ -117,13 +118,13 @@ class TaskSet:
     def renderer_for(self, row: Row) -> Renderer:
         return self.renderer.with_tools(self._tools or row.tools)
 
-    def spread(self, count: int) -> range:
+    def sample_indexes(self, count: int) -> range:
         """The indexes of about so many rows from all over the file, so that a huge one is as quick."""
         return range(0, len(self.rows), math.ceil(len(self.rows) / count))
 
     def _check(self, path: str) -> None:
         """Raise for a mistake that many rows share, before any process starts."""
-        lengths = [self.length(self.rows[index]) for index in self.spread(_CHECKED_ROWS)]
+        lengths = [self.length(self.rows[index]) for index in self.sample_indexes(_CHECKED_ROWS)]
         if not any(lengths) and not any(map(self.length, self.rows)):
             fix = "Lower policy.sampling_params.max_tokens, or shorten" if self._new_tokens else "Shorten"
             room = f"leaves room for {self._new_tokens} new tokens in" if self._new_tokens else "fits"
@@ -142,7 +143,7 @@ async def open_scoring(sets: list[TaskSet]) -> AsyncIterator[list[RewardPool]]:
     parts: list[Any] = [*pools, *(tasks.rollout for tasks in sets)]
     async with contextlib.AsyncExitStack() as stack:
         await together(map(stack.enter_async_context, parts))
-        for tasks in sets:
+        for tasks in (tasks for tasks in sets if tasks.is_scored):
             has_target = tasks.rows.answer_field is not None or tasks.rows[0].target is not None
             tasks.sampler.rewards.check(tasks.rows.columns, has_target)
         yield pools

@@ -8,8 +8,8 @@ from forge.harness.recipe import Recipe
 from forge.util.imports import import_path
 from forge.util.schema import Settings
 
-_OF_GRPO = ("drop_equal_groups", "max_refills", "mask_truncated", "trainer.loss.advantage")
-_OF_READING = ("prompt_field", "answer_field", "config", "encoding", "prompt_template")
+_GRPO_KEYS = ("drop_equal_groups", "max_refills", "mask_truncated", "trainer.loss.advantage")
+_READING_KEYS = ("prompt_field", "answer_field", "config", "encoding", "prompt_template")
 
 
 def unused_keys(config: RunConfig, recipe: Recipe) -> dict[str, str]:
@@ -58,14 +58,18 @@ def _idle_settings(config: RunConfig, recipe: Recipe) -> Iterator[tuple[Any, str
 def _idle_in_training(config: RunConfig, recipe: Recipe) -> Iterator[tuple[Any, str]]:
     name, trainer = import_path(config.recipe), config.trainer
     if config.model not in (trainer.model, config.policy.engine_args.model):
-        yield ["model"], "trainer.model and policy.engine_args.model both name another"
-    yield [key for key in _OF_GRPO if key not in recipe.settings], f"the recipe {name} doesn't declare it"
+        yield ["model"], "trainer.model and policy.engine_args.model both name another model"
+    yield [key for key in _GRPO_KEYS if key not in recipe.grpo_keys], f"the recipe {name} doesn't use it"
     if not config.drop_equal_groups:
         yield ["max_refills"], "drop_equal_groups is off"
-    if recipe.layout != "prompt" and not recipe.samples:
+    if recipe.layout != "prompt" and not recipe.uses_policy:
         yield ["group_size", "policy.sampling_params.temperature"], f"the recipe {name} doesn't sample"
         if not any(source.has_rewards for source in config.evaluations):
-            never = ["rewards", "environment", "policy", "services.policy", "weight_sync"]
+            sampling = [
+                f"policy.engine_args.{key}" for key, _ in config.policy.engine_args if key != "max_model_len"
+            ]
+            sampling += ["policy.engine", "policy.sampling_params", "policy.update_mode", "services.policy"]
+            never = [*sampling, "rewards", "environment.factory", "agent", "weight_sync"]
             yield never, f"the recipe {name} doesn't sample, and there is no evaluation with rewards"
     yield ["policy.sampling_params.n"], "a run takes group_size and eval.samples instead"
     yield ["policy.sampling_params.seed", "policy.engine_args.seed"], "a run derives every seed from `seed`"
@@ -90,13 +94,13 @@ def _idle_in_evaluation(config: RunConfig, recipe: Recipe) -> Iterator[tuple[Any
     for number, settings in enumerate(entries):
         idle = {}
         if settings.fraction:
-            idle |= dict.fromkeys(_OF_READING, "with `fraction`, the rows are read as the dataset's")
+            idle |= dict.fromkeys(_READING_KEYS, "with `fraction`, the rows are read as the dataset's")
         if len(entries) == 1:
             idle["weight"] = "there is one evaluation entry"
         if settings.samples == 1:
             idle["pass_reward"] = "`samples` is 1"
         if not has_rewards:
-            keys = ["temperature", "pass_reward", *["samples"] * (not recipe.samples)]
+            keys = ["temperature", "pass_reward", *["samples"] * (not recipe.uses_policy)]
             idle |= dict.fromkeys(keys, "there are no rewards to evaluate with")
         elif not config.weight_sync:
             idle |= dict.fromkeys(["every", "patience"], "weight_sync is off, so only the ends are evaluated")

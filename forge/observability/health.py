@@ -90,8 +90,8 @@ class FailureWatch:
         source = printable(group.task.row.source)
         if self._fatal and (extent := self._extent()):
             raise RewardError(
-                f"Rewards failed for {extent}. The latest, on {source}: {failures[-1]}\n"
-                "A reward should return a number for any response: a low one for a bad response."
+                f"There is no reward for {extent}. The latest, on {source}: {failures[-1]}\n"
+                "A reward, environment or agent should give any response a number: a low one if it is bad."
             )
         kind = ":".join(failures[0].split(":")[:2])  # the reward and the exception's class
         if kind not in self._warned and len(self._warned) < _MAX_WARNINGS:

@@ -62,21 +62,21 @@ class Progress:
         else:
             self._print(f"step {step}/{self._total}  {status}")
 
-    def evaluation(self, metrics: Mapping[str, Any]) -> None:
+    def evaluation(self, metrics: Mapping[str, Any], metric: str = "eval/reward") -> None:
         when = f"after step {metrics['step']}" if metrics["step"] else "before training"
-        self._print(f"evaluation {when}: {describe_evaluation(metrics)}")
+        self._print(f"evaluation {when}: {describe_evaluation(metrics, metric)}")
 
     def _print(self, line: str) -> None:
         with contextlib.suppress(OSError):  # a closed pipe or terminal is no reason to stop training
             print(line, flush=True)
 
 
-def describe_evaluation(metrics: Mapping[str, Any]) -> str:
+def describe_evaluation(metrics: Mapping[str, Any], metric: str = "eval/reward") -> str:
     """An evaluation's scores, and beside them whatever they leave out or count against the model."""
     scores = {
         key.removeprefix("eval/"): "unknown" if value is None else f"{value:.3f}"
         for key, value in metrics.items()
-        if key in _EVALUATED or key.startswith("eval/pass@")
+        if key in (metric, *_EVALUATED) or key.startswith("eval/pass@")
     }
     first, *others = [f"{name} {value}" for name, value in scores.items()] or ["nothing measured"]
     count = f" on {metrics['eval/count']} rows" if "eval/count" in metrics else ""
@@ -84,7 +84,7 @@ def describe_evaluation(metrics: Mapping[str, Any]) -> str:
     if failed := metrics.get("eval/reward/failed"):
         scored = metrics.get("eval/reward_of_scored")
         effect = "" if scored is None else f" and count as the worst, the others average {scored:.3f}"
-        notes.append(f"{failed} samples failed{effect}")
+        notes.append(f"{failed} sample{'s' * (failed > 1)} failed{effect}")
     for key, reason in (("eval/too_long", "too long"), ("eval/refused", "refused by the chat template")):
         if metrics.get(key):
             notes.append(f"{metrics[key]} more rows are {reason}")

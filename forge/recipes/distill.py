@@ -12,8 +12,8 @@ from forge.types import Episode, Task
 
 
 class Distill(Recipe):
-    samples = True
-    settings = ("trainer.loss.advantage",)
+    uses_policy = True
+    grpo_keys = ("trainer.loss.advantage",)
     eval_metric = "teacher_kl"
 
     def __init__(self, teacher: str, reward_weight: float = 1.0) -> None:

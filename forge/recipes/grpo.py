@@ -1,16 +1,28 @@
 """Group-relative policy optimisation: push each sample up or down by how it compares with its group."""
 
+from forge.harness.config import RunConfig
 from forge.harness.run import run
 from forge.recipes import Recipe, Run
 from forge.rl.advantages import advantage_function
 from forge.types import Episode, Group, Task
+from forge.util.logging import get_logger
 
 __all__ = ["run"]
 
+logger = get_logger(__name__)
+
 
 class GRPO(Recipe):
-    samples = True
-    settings = ("drop_equal_groups", "max_refills", "mask_truncated", "trainer.loss.advantage")
+    uses_policy = True
+    grpo_keys = ("drop_equal_groups", "max_refills", "mask_truncated", "trainer.loss.advantage")
+
+    def configure(self, config: RunConfig) -> None:
+        for source in (*config.sources, *config.evaluations):
+            source.require_rewards()
+        if config.group_size == 1 and not config.trainer.loss.advantage:
+            logger.warning(
+                "With group_size 1 no sample has another to be compared with, so nothing is learnt."
+            )
 
     async def batch(self, run: Run, tasks: list[Task]) -> list[Episode]:
         groups = await run.sample(tasks)

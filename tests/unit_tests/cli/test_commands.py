@@ -47,6 +47,11 @@ def test_from_an_empty_folder_to_a_report(forge, tiny_model):
         json.loads(line)["target"].startswith("00") for line in Path("samples.jsonl").read_text().splitlines()
     )
     assert "pass@2" in forge("eval", "outputs/run", "eval.samples=2", "eval.temperature=1")
+    compared = forge("eval", "outputs/run", tiny_model(), "outputs/run/checkpoints/step-00000002")
+    assert (
+        compared.count("95% interval") == 5 and "+0.000 (95% interval +0.000 to +0.000) on 3 rows" in compared
+    )
+    assert "resume is false" in forge("check", *settings, "resume=false", status=1)
     forge("report", "outputs/run")
     assert "please" in Path("outputs/run/report.html").read_text()
 
@@ -78,6 +83,26 @@ def test_a_mistake_gets_one_clear_error_before_anything_starts(forge, project, c
     [error] = output.partition("error: ")[2].splitlines()
     assert message in error
     assert not project.output.exists()
+
+
+def test_check_shows_what_the_model_sees_and_what_is_trained(forge, project):
+    game = project.use(
+        "class fn:\n    def reset(self, row): return 'A puzzle'\n    def step(self, text): ..."
+    )
+    assert "| A puzzle<|im_end|>" in forge("check", "--config", project.config, f"environment.factory={game}")
+    shown = forge("check", "--config", project.config, "recipe=sft")
+    assert "| <|im_start|>assistant\n  | ⟦0<|im_end|>⟧" in shown
+
+    project.write("train.jsonl", '{"Schema": "t(a)", "Question": "All?", "Gold SQL": "SELECT a FROM t"}')
+    settings = [
+        "--config",
+        project.config,
+        "eval=null",
+        "rewards=[exact]",
+        "dataset.prompt_template={Schema} {question}",
+    ]
+    assert "needs a target" in forge("check", *settings, status=1)
+    assert "| t(a) All?" in forge("check", *settings, "dataset.answer_field=Gold SQL")
 
 
 def test_eval_and_report_name_what_is_missing(forge, project):

@@ -78,7 +78,7 @@ async def test_an_environment_needs_no_dataset(project):
         (["dataset=null"], "'dataset.path' is required"),
         (["dataset=[{path: a.csv}, {path: b/a.csv}]"], "two entries are called 'a'"),
         (["dataset=[{path: a.csv, wieght: 2}]"], "'dataset.0.wieght'. Did you mean 'weight'"),
-        (["dataset=[{path: a.csv, rewards: []}]"], "There is no reward for 'a'"),
+        (["eval=[{path: a.csv, rewards: []}, {path: b.csv}]"], "There is no reward for 'a'"),
         (["eval=[{path: a.csv, every: 2}, {path: b.csv, every: 3}]"], "only one value"),
     ],
 )

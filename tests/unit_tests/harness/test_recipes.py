@@ -1,12 +1,17 @@
 """What the harness gives a user's own recipe."""
 
+import asyncio
+import shutil
+
 import pytest
 
 from forge.errors import ConfigError, TrainingError
+from forge.harness.plan import make_plan
 from forge.observability.records import read_metrics
 from forge.recipes import Recipe, grpo
 from forge.recipes.config import read_config
 from forge.types import Episode
+from tests.processes import until
 from tests.runs import BEST_OF_N
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -134,3 +139,35 @@ async def test_a_mistake_in_the_services_is_named_before_anything_starts(project
     with pytest.raises(ConfigError) as raised:
         await project.run(override)
     assert message in str(raised.value) and not project.output.exists()
+
+
+async def test_a_saved_config_does_not_carry_one_recipes_loss_into_another(project):
+    await project.run(*project.set_up("dpo", teacher=None), "steps=1", "eval=null")
+    saved = shutil.copy(project.output / "config.yaml", project.folder / "copy.yaml")
+    losses = [
+        make_plan(read_config(saved, more)).config.trainer.loss
+        for more in ([], ["recipe=grpo", "rewards=[thinking]"])
+    ]
+    assert [(loss.name, loss.beta) for loss in losses] == [("dpo", 0.1), ("grpo", 0)]
+
+
+async def test_the_best_model_outlives_a_run_that_starts_again(project):
+    source = "def fn(prompt, response, step): return (step == 2) if 'Tell' in prompt else len(set(response))"
+    settings = [f"rewards=['{project.use(source)}']", "eval.every=2", "eval.keep_best=true"]
+    settings += ["trainer.checkpoint.enable=false"]
+    running = asyncio.create_task(project.run(*settings, "steps=1000"))
+    await until(lambda: len(project.steps) > 2)
+    running.cancel()
+    await asyncio.wait([running])
+    best = project.contents(project.output / "model")
+    await project.run(*settings, "steps=1")
+    assert project.contents(project.output / "model") == best
+
+
+async def test_keeping_the_best_needs_a_score_and_grpo_a_reward(project):
+    recipe = project.use(BEST_OF_N + "class fn(BestOfN): uses_policy = True")
+    with pytest.raises(ConfigError, match="compare eval/loss, which this evaluation doesn't measure"):
+        await project.run(f"recipe={recipe}", "rewards=[]", "eval.keep_best=true")
+    with pytest.raises(ConfigError, match="There is no reward"):
+        subclass = project.use("from forge.recipes.grpo import GRPO\nclass fn(GRPO): pass")
+        await project.run(f"recipe={subclass}", "rewards=[]")

@@ -89,6 +89,17 @@ async def test_epochs_train_each_row_that_fits_once_each(project):
     steps = await project.run("recipe=sft", "rewards=[]", "eval=null", "epochs=1")
     assert len(steps) == 2 and sum(line["prompts/too_long"] for line in steps) == 1
     assert sum(line["tokens/trained"] for line in steps) == sum(2**i + 1 for i in range(7) if i != 3)
+    steps = await project.run("recipe=sft", "rewards=[]", "eval=null", "epochs=2", "prompts_per_step=3")
+    assert len(steps) == 2 + 3
+    assert sum(line["tokens/trained"] for line in steps) == 2 * sum(2**i + 1 for i in range(7) if i != 3)
+
+
+async def test_dpo_is_evaluated_by_rewards_on_rows_that_are_not_pairs(project):
+    settings = project.set_up("dpo", teacher=None)
+    project.write_rows("eval.jsonl", [{"prompt": "Hi", "answer": "Ho"}])
+    await project.run(*settings, "rewards=[exact]", "steps=0")
+    [line] = read_metrics(project.output)
+    assert line["eval/reward"] == 0 and "eval/loss" not in line
 
 
 async def test_sft_is_evaluated_by_rewards_too_and_chains_into_rl_on_the_same_held_out_rows(project):
