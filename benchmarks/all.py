@@ -18,6 +18,7 @@ def main() -> None:
         ["call_overhead.py"],
         ["scaling.py"],
         ["supervised.py"],
+        ["agents.py"],
         *([["grpo_step.py", "--gsm8k", args.gsm8k, "--steps", "2"]] if args.gsm8k else []),
         ["grpo_step.py", *(["--plot", args.plot] if args.plot else [])],
     ]

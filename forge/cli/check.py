@@ -118,9 +118,11 @@ async def _opening(tasks: "TaskSet", row: Row) -> Sample:
     sample = await (tasks.rollout.rehearse if isinstance(tasks.rollout, Agent) else tasks.rollout.opening)(
         row
     )
-    if sample.error:
+    if sample.error and not sample.messages:
         raise ConfigError(f"{row.source}: {sample.error}")
-    return sample
+    if sample.error:  # perhaps only because no model wrote the reply
+        _show("agent", f"given a canned reply, it fails: {sample.error}")
+    return replace(sample, error=None)
 
 
 async def _try_rewards(tasks: "TaskSet", row: Row, opening: Sample) -> None:

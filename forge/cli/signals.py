@@ -7,8 +7,8 @@ import signal
 from collections.abc import Coroutine
 from typing import Any, NoReturn, TypeVar
 
-from forge.runtime.signals import STOP_SIGNALS, survive_closed_output
 from forge.util.logging import get_logger
+from forge.util.signals import STOP_SIGNALS, survive_closed_output
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import argparse
 from importlib.util import find_spec
 
 from forge.errors import ConfigError
-from forge.runtime.signals import block_stop_signals
+from forge.util.signals import block_stop_signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

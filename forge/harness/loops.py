@@ -274,7 +274,7 @@ class Loops:
             with self._stopwatch("push"):
                 await self._trainer.push_weights.call(version)
         self._updating = self._tasks.create_task(
-            self._update_policy(self.step, version, evaluation, self._serving)
+            self._update_policy(self.step, version, evaluation, self._updating)
         )
 
     async def _has_the_initial_weights(self) -> bool:

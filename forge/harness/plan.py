@@ -144,6 +144,10 @@ def check_training(plan: Plan) -> None:
                 f"The model doesn't see {shorten(columns)} of {printable(str(tasks.source.path))}. "
                 "A reward may take such columns, and prompt_template puts them in the prompt."
             )
+    if plan.held_out and any(
+        reward.ranks_group for source in config.sources for reward in source.rewards or ()
+    ):
+        logger.info("A reward that ranks a group is left out of evaluations.")
     for warning in check_launcher(config.provisioner):
         logger.warning(warning)
     elsewhere = config.provisioner.launcher != "local"  # those hosts are checked once they are there

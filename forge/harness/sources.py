@@ -105,6 +105,11 @@ def eval_sources(
                 {"prompt_field", "prompt_template"} if entry.prompt_field or entry.prompt_template else set()
             )
             sets.append(_inheriting(entry, {key: value for key, value in parent if key not in left_out}))
+    for each in sets:  # scores that only compare a group's samples with each other measure no model
+        if any(reward.ranks_group for reward in each.rewards or ()):
+            each.rewards = [reward for reward in each.rewards or () if not reward.ranks_group]
+            if not each.has_rewards:
+                raise ValueError("eval: a reward that ranks a group gives no score. Add eval.rewards.")
     if any(each.has_rewards for each in sets):
         for each in sets:
             each.require_rewards()

@@ -25,9 +25,9 @@ import psutil
 
 from forge.data.rewards.outcome import describe, finite
 from forge.runtime.guard import start_guard
-from forge.runtime.signals import ignore_stop_signals
 from forge.types import Row
 from forge.util.imports import import_object
+from forge.util.signals import ignore_stop_signals
 from forge.util.text import printable, shorten
 
 _TAIL_BYTES = 1 << 20

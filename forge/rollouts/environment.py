@@ -1,5 +1,6 @@
 """The rollout in which the model and an environment take turns. Each turn stays the ids that were sampled."""
 
+import asyncio
 import contextlib
 import functools
 import inspect
@@ -7,6 +8,7 @@ import math
 import numbers
 import random
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,7 +86,10 @@ class MultiTurn(Rollout):
         methods = ("reset", "step") if self.config.factory else ()
         if not all(callable(getattr(environment, method, None)) for method in methods):
             raise ConfigError(f"The environment {name} needs the methods reset(row) and step(text).")
-        if tools := getattr(environment, "tools", None):
+        tools = getattr(environment, "tools", None)
+        with ThreadPoolExecutor(1) as thread:  # this one may be running an event loop already
+            thread.submit(asyncio.run, self._close(environment, Stopwatch())).result()
+        if tools:
             try:
                 self._parser.check_tools()
             except ConfigError as error:
@@ -176,12 +181,16 @@ class MultiTurn(Rollout):
         try:
             yield environment
         except BaseException:
-            if hasattr(environment, "close"):
-                with contextlib.suppress(EnvironmentFailedError):  # the first error is the one that matters
-                    await self._call(watch, self.config.timeout, environment.close)
+            await self._close(environment, watch)  # the first error is the one that matters
             raise
         if hasattr(environment, "close"):
             await self._call(watch, self.config.timeout, environment.close)
+
+    async def _close(self, environment: Any, watch: Stopwatch) -> None:
+        """Close an environment whose failure to do so would cost no sample."""
+        if hasattr(environment, "close"):
+            with contextlib.suppress(EnvironmentFailedError):
+                await self._call(watch, self.config.timeout, environment.close)
 
     async def _call(self, watch: Stopwatch, timeout: float | None, fn: Callable[..., Any], *args: Any) -> Any:
         try:

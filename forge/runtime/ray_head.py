@@ -19,7 +19,7 @@ import psutil
 
 from forge.errors import ConfigError
 from forge.runtime.base import visible_gpus
-from forge.runtime.signals import block_stop_signals
+from forge.util.signals import block_stop_signals
 
 _STOP_SECONDS = 30
 

@@ -16,9 +16,9 @@ from forge.errors import ConfigError, ReplicaDiedError
 from forge.runtime import network
 from forge.runtime.base import Host, Procs
 from forge.runtime.monarch import MonarchRuntime, WorkerMesh, configure_monarch
-from forge.runtime.signals import STOP_SIGNALS
 from forge.runtime.wire import unwrap
 from forge.util.logging import get_logger
+from forge.util.signals import STOP_SIGNALS
 from forge.util.tasks import timeout
 
 logger = get_logger(__name__)

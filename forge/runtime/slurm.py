@@ -31,7 +31,7 @@ from forge.util.tasks import timeout
 _HANG_SECONDS = 60  # for a node or the driver to be out of reach
 # Importing Monarch starts threads, so the signals are blocked first.
 _NODE_PROGRAM = (
-    "from forge.runtime.signals import block_stop_signals; block_stop_signals(); "
+    "from forge.util.signals import block_stop_signals; block_stop_signals(); "
     f"import json, sys; from {__name__} import run_node; run_node(*json.loads(sys.argv[1]))"
 )
 

@@ -17,11 +17,11 @@ from forge.runtime import network
 from forge.runtime.base import visible_gpus
 from forge.runtime.guard import start_guard
 from forge.runtime.loop import Stream
-from forge.runtime.signals import ignore_stop_signals, survive_closed_output
 from forge.runtime.watchdog import Watchdog
 from forge.runtime.wire import Reply, failure
 from forge.util.imports import without_gc
 from forge.util.pickling import dumps
+from forge.util.signals import ignore_stop_signals, survive_closed_output
 
 call_id: contextvars.ContextVar[int] = contextvars.ContextVar("forge_call_id")
 """Inside an endpoint, a number that is the same on every rank of the call, and on no other call."""

@@ -27,13 +27,13 @@ from forge.data.rewards.outcome import Outcome, describe
 from forge.errors import ConfigError
 from forge.util.imports import import_object
 from forge.util.pickling import dumps
+from forge.util.signals import STOP_SIGNALS
 from forge.util.tasks import timeout
 
 _START_SECONDS = 300.0  # a reward may load a model when it is imported
 _CANCEL_SECONDS = 2.0  # for a worker to confirm that it has cancelled a call
 _STALL_SECONDS = 0.5  # an event loop that stands still for longer is blocked
 _MAX_REPLY_BYTES = 2**26
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _BOOT = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 
 Specs = dict[str, tuple[str | bytes, dict[str, Any]]]
@@ -183,7 +183,7 @@ class Worker:
 
 def _launch(descriptor: int) -> "subprocess.Popen[bytes]":
     # The child inherits the mask, and so holds these signals back until it has its handlers.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         return subprocess.Popen(
             [sys.executable, "-c", _BOOT, str(descriptor), *map(str, sys.path)],
@@ -317,14 +317,14 @@ def _survive_stop_signals() -> None:
     """
 
     def set_handlers(handler: Any) -> None:
-        for number in _STOP_SIGNALS:
+        for number in STOP_SIGNALS:
             signal.signal(number, handler)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     set_handlers(lambda *_: None)
     os.register_at_fork(
-        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS),
-        after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS),
+        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS),
+        after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS),
         after_in_child=lambda: set_handlers(signal.SIG_DFL),
     )
 

@@ -16,7 +16,7 @@ from forge.controller import endpoint
 from forge.errors import ReplicaDiedError
 from forge.runtime.mesh import CallTimeoutError
 from forge.runtime.network import free_port
-from forge.runtime.signals import STOP_SIGNALS
+from forge.util.signals import STOP_SIGNALS
 from tests.processes import marked, until
 from tests.unit_tests.controller.toys import Toy, block_while, column, reaches
 

@@ -93,3 +93,11 @@ def test_a_mistake_in_a_mixture_is_named(project, overrides, message):
 async def test_a_function_that_yields_no_rows_is_named(project, body, message):
     with pytest.raises(DataError, match=message):
         await project.run(f"dataset.path={project.use(f'def fn(): {body}')}")
+
+
+def test_a_reward_that_ranks_is_no_evaluation_score(project):
+    ranking = "{fn: judge, args: {rank: true}}"
+    [evaluation] = read_config(project.config, [f"rewards=[{ranking}, math]"]).evaluations
+    assert [reward.fn for reward in evaluation.rewards] == ["math"]
+    with pytest.raises(ConfigError, match=r"Add eval\.rewards"):
+        read_config(project.config, [f"rewards=[{ranking}]"])
