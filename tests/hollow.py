@@ -70,7 +70,7 @@ class HollowMemory(TorchDispatchMode):
             return NotImplemented
         result = self._run(func, args, kwargs or {})
         for tensor in _tensors(result):
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu:
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_sparse:
                 self.count(tensor.untyped_storage())
         return result
 
@@ -90,7 +90,7 @@ class HollowMemory(TorchDispatchMode):
             is_view
             or func.namespace not in ("aten", "fsdp")
             or not is_large
-            or any(x.is_meta for x in inputs)
+            or any(x.is_meta or x.is_sparse for x in inputs)
         ):
             return func(*args, **kwargs)
         if func._schema.is_mutable:
@@ -99,8 +99,10 @@ class HollowMemory(TorchDispatchMode):
             return func(*args, **kwargs)
         key = func, _describe((args, *kwargs.items()))
         if key not in self._results:
-            args, kwargs = tree_map(_on_meta, (args, kwargs))
-            self._results[key] = func(*args, **kwargs)
+            try:
+                self._results[key] = func(*tree_map(_on_meta, args), **tree_map(_on_meta, kwargs))
+            except RuntimeError:  # the result's shape depends on values, or only a real kernel takes these
+                return func(*args, **kwargs)
         result = self._results[key]
         return _allocate(result) if isinstance(result, torch.Tensor) else tree_map(_allocate, result)
 

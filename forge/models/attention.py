@@ -6,6 +6,7 @@ gives that rule to FlexAttention. Elsewhere the scores are cut into tiles, of wh
 
 import functools
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,8 +46,10 @@ class AncestorMask:
         ends, positions, blocks = self._ends, self._positions, []
         # Small blocks skip more masked keys, but each copies the keys of its ancestors.
         size = 64 * min(4, 1 + int(positions.max()) // 256)
-        for start in range(0, len(ends), size):
-            queries = np.arange(start, min(start + size, len(ends)))
+        # The padding has a block of its own, so that it doesn't change how a sample's sums are rounded.
+        padding = int(np.flatnonzero(positions).max(initial=-1)) + 1
+        for start, stop in pairwise(sorted({*range(0, len(ends), size), padding, len(ends)})):
+            queries = np.arange(start, stop)
             first = self._first[queries]
             # Any ancestor before the block is an ancestor of the block's first node.
             before = np.flatnonzero((ends[:start] > start) & (positions[:start] >= first.min()))
@@ -57,7 +60,7 @@ class AncestorMask:
             tiles = [_Tile(self._index(keys), torch.from_numpy(hidden).to(self._device))]
             plain = before[seen_by_all]
             tiles += [_Tile(self._index(plain[i : i + _TILE_KEYS])) for i in range(0, len(plain), _TILE_KEYS)]
-            blocks.append((slice(start, start + size), tiles))
+            blocks.append((slice(start, stop), tiles))
         return blocks
 
     @functools.cached_property

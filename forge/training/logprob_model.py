@@ -223,9 +223,12 @@ def _attend(
         return AttentionInterface().get(fallback, eager)(module, query, key, value, mask, **options)
     if not isinstance(mask, AncestorMask) or options.get("position_bias") is not None:
         raise NotImplementedError("it makes a mask of its own")
-    nodes = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-    output = attend(*nodes, mask, options.get("scaling"), options.get("softcap"), options.get("s_aux"))
-    return output.unflatten(0, (len(query), -1)), None
+    rows = len(query)
+    query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    output = attend(
+        query, key, value, mask, options.get("scaling"), options.get("softcap"), options.get("s_aux")
+    )
+    return output.unflatten(0, (rows, -1)), None
 
 
 for _name in _FALLBACKS:

@@ -111,7 +111,8 @@ def test_in_bf16_the_path_and_the_dtypes_are_kept(tiny_model, family):
     assert kept == engine.fp32_weights & dict(model.named_parameters()).keys()
     exact = engine_of(tiny_model(family)).train_step(EPISODES)
     metrics = engine.train_step(EPISODES)
-    assert metrics["loss"] == pytest.approx(exact["loss"], rel=0.02)
+    # Advantages of both signs cancel, so the loss is far smaller than the log-probabilities that are rounded.
+    assert metrics["loss"] == pytest.approx(exact["loss"], abs=0.01)
     assert metrics["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.15)
 
 
