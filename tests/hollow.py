@@ -126,6 +126,8 @@ def _on_meta(x):
 
 
 def _allocate(x):
+    if x is None:  # a gradient that wasn't asked for
+        return None
     tensor = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
     return tensor if x.numel() > _LARGE and x.is_floating_point() else tensor.zero_()
 

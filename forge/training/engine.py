@@ -294,7 +294,7 @@ def _mean(values: Tensor, mask: Tensor) -> Mean:
 
 def _read(losses: list[Tensor], means: list[dict[str, Mean]]) -> tuple[float, list[dict[str, Mean]]]:
     """Bring all micro-batches' losses and metrics to the host at once, since each read stalls the device."""
-    tensors: list[Tensor] = [
+    tensors: list[Any] = [
         x for part in means for mean in part.values() for x in mean if isinstance(x, Tensor)
     ]
     values = iter(torch.stack([x.float() for x in losses + tensors]).tolist() if losses else ())

@@ -102,14 +102,16 @@ def test_other_families_need_no_line_of_their_own(tiny_model, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_in_bf16_the_path_and_the_dtypes_are_kept(tiny_model, family):
+    # Gemma 4 doesn't scale its scores, so wide random heads would magnify any rounding.
+    folder = tiny_model(family, **({"head_dim": 8, "global_head_dim": 16} if family == "gemma4" else {}))
     engine, model = (
-        engine_of(tiny_model(family), dtype="bfloat16"),
-        load_model(tiny_model(family), torch.bfloat16),
+        engine_of(folder, dtype="bfloat16"),
+        load_model(folder, torch.bfloat16),
     )
     assert engine.path == (documented(family)[0] == "Prefix tree", True, True)
     kept = {name for name, parameter in model.named_parameters() if parameter.dtype == torch.float32}
     assert kept == engine.fp32_weights & dict(model.named_parameters()).keys()
-    exact = engine_of(tiny_model(family)).train_step(EPISODES)
+    exact = engine_of(folder).train_step(EPISODES)
     metrics = engine.train_step(EPISODES)
     # Advantages of both signs cancel, so the loss is far smaller than the log-probabilities that are rounded.
     assert metrics["loss"] == pytest.approx(exact["loss"], abs=0.01)

@@ -125,7 +125,7 @@ def test_what_cannot_fit_is_refused_with_the_settings_that_would_help(tmp_path, 
     ):
         check(*gpus)
     check(*gpus, recomputes)
-    card.get_device_properties = lambda _: SimpleNamespace(total_memory=48e9)
+    card.get_device_properties = lambda _: SimpleNamespace(total_memory=44e9)
     check(*gpus, recomputes)
     with pytest.raises(ConfigError, match="unset gpu_group"):
         check(*gpus, recomputes, "actors.trainer.gpu_group=one", "services.policy.gpu_group=one")
