@@ -71,6 +71,8 @@ async def test_a_mixture_is_refused_on_a_cpu(tiny_model):
     ids=["transformers_back_end", "gemma3", "qwen3_5"],
 )
 async def test_whole_weights_and_adapters_go_in_under_their_stored_names(tiny_model, tmp_path, family, args):
+    if family != "qwen3":
+        pytest.importorskip("torchvision", reason="vLLM imports it for a multimodal model, even for text")
     folder = tiny_model(family)
     policy = await Generator.as_service("vllm", {"model": folder, "dtype": "float32"} | args)
     for settings in ({}, {"lora": {"r": 4}}):
