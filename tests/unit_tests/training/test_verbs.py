@@ -214,6 +214,7 @@ def test_every_field_of_an_episode_is_checked(tiny_model):
         "kept_ids": [[[6]], [6, 7], [[6], [8]], [[6, 6], [7]], [[6, 999], [7]]],
         "top_logprobs": [[{}], [[-1.0], [-1.0]], [{"a": -1.0}, {}], [{999: -1.0}, {}], [{6: 0.5}, {}]],
         "pair": ["a", 0.5, [1]],
+        "share": [None, "1", -1.0, math.nan],
     }
     assert malformed.keys() == vars(good).keys()
     for name, values in malformed.items():
