@@ -34,13 +34,15 @@ class WeightStore:
 
     @asynccontextmanager
     async def lend(self, replicas: list[Replica], **options: Any) -> AsyncIterator[StoreAddress]:
-        """Give the store's address. With `publishes`, each of the replicas' hosts also gets a volume."""
+        """Give the store's address. Once a service `publishes`, each replica's host also gets a volume."""
         async with self._lock:
             self._catalog = self._catalog or await self._open()
             self._users += 1
         address = self._catalog.address
-        needs_volumes = options.get("publishes") and address.several_hosts
-        following = in_background(self._volumes.follow(replicas)) if needs_volumes else None
+        publishes = bool(options.get("publishes"))
+        following = (
+            in_background(self._volumes.follow(replicas, publishes)) if address.several_hosts else None
+        )
         try:
             yield address
         finally:

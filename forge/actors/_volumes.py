@@ -1,11 +1,12 @@
-"""Keep a volume for weights on each of a trainer's hosts, in a process that outlives the trainer's.
+"""Keep a volume for weights on each trainer's and generator's host, in a process that outlives theirs.
 
 So on several hosts, weights go from trainer to generator without passing through the driver.
 """
 
 import asyncio
+import importlib
 import secrets
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, closing, suppress
 
 from forge.controller import ForgeActor
 from forge.controller.service.replica import Replica
@@ -37,9 +38,13 @@ class Volume(ForgeActor):
         self._stack = AsyncExitStack()  # never closed: the volume ends with its process
 
     async def setup(self) -> None:
-        store = serving(self._store.is_torchstore, f"ForgeVolume{self._name}", own_address(self._driver))
-        url = await self._stack.enter_async_context(store)
-        await Volumes(Catalog(self._store)).register(self._name, url)
+        # Off the event loop, which must answer health checks, and never in the driver: it imports torch.
+        server = await asyncio.to_thread(importlib.import_module, "forge.weights.relay.server")
+        catalog, host = Catalog(self._store), own_address(self._driver)
+        store = serving(self._store.is_torchstore, f"ForgeVolume{self._name}", host)
+        await Volumes(catalog).register(self._name, await self._stack.enter_async_context(store))
+        relay = self._stack.enter_context(closing(server.Relay(host)))
+        await Volumes(catalog, "relay").register(self._name, relay.url)
 
 
 class VolumeKeeper:
@@ -48,9 +53,13 @@ class VolumeKeeper:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._volumes: dict[str, asyncio.Task[None]] = {}  # by host
+        self._has_publisher = asyncio.Event()
 
-    async def follow(self, replicas: list[Replica]) -> None:
-        """Until cancelled, see that each host of a service's replicas has a volume."""
+    async def follow(self, replicas: list[Replica], publishes: bool) -> None:
+        """Until cancelled, see that each host of a service's replicas has a volume, if anyone publishes."""
+        if publishes:
+            self._has_publisher.set()
+        await self._has_publisher.wait()
         while True:
             meshes = {host: each.mesh for each in replicas if each.mesh.alive for host in each.mesh.hosts}
             for host, mesh in meshes.items():

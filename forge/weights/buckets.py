@@ -14,6 +14,8 @@ from forge.weights.region import round_up
 
 ALIGNMENT = 64
 """Tensors and buckets start on multiples of this many bytes, so no element straddles two buckets."""
+IN_FLIGHT = 2
+"""Buckets that a rank packs at once, so that one leaves the device while the host handles the other."""
 
 
 def aligned_size(dtype: torch.dtype, shape: Shape) -> int:
@@ -71,6 +73,8 @@ class Part(NamedTuple):
     stop: int
     tensors: list[Placed]
     bucket_size: int
+    device: torch.device | None = None
+    """The accelerator that holds the tensors, if any does."""
 
     def buckets(self) -> Iterator[tuple[int, int]]:
         """The offset and size of each bucket."""
@@ -78,7 +82,18 @@ class Part(NamedTuple):
             yield offset, min(self.bucket_size, self.stop - offset)
 
     def pack(self, out: torch.Tensor, offset: int) -> torch.Tensor:
-        """Fill `out` with the image's bytes from `offset` on, casting on the way."""
+        """Fill `out`, on the CPU, with the image's bytes from `offset` on, casting on the way."""
+        if self.device is None:
+            return self._gather(out, offset)
+        # Cast on the device, so that only the stored bytes cross the bus, in one copy to pinned memory.
+        with torch.accelerator.device_index(self.device.index):
+            pinned = torch.empty(
+                len(out), dtype=torch.uint8, device="cpu", pin_memory=True
+            )  # torch reuses it
+            pinned.copy_(self._gather(torch.empty_like(out, device=self.device), offset))
+        return out.copy_(pinned)
+
+    def _gather(self, out: torch.Tensor, offset: int) -> torch.Tensor:
         index = bisect.bisect_right(self.tensors, offset, key=lambda placed: placed.offset) - 1
         done = 0
         while done < len(out):

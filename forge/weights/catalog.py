@@ -5,6 +5,8 @@
     lease.VERSION.HOLDER     it is being read
     writer.VERSION.HOLDER    it is being pushed
     volume.NAME.HOST         the URL of a store that holds buckets
+    relay.NAME.HOST          the URL of that volume's relay
+    written.NAME.KIND        a trainer has written to that store or relay
 
 A store has no transactions, so each side writes its key before it looks for the other's. Of two that race,
 at least one sees the other.

@@ -6,14 +6,17 @@ import numpy as np
 
 _MOST_CHANGED = 1 / 3  # beyond this a delta saves too little to be worth its time
 _BLOCK = 2**20  # words coded at a time, which bounds the temporary arrays
+_SAMPLE_STRIDE = 4099  # a prime, so that a sample meets every column
 _CHANGE = np.dtype([("gap", "<u4"), ("step", "<u2")])
 
 
-def encode(old: np.ndarray, new: np.ndarray) -> bytes | None:
+def encode(old: np.ndarray, new: np.ndarray, most_changed: float = _MOST_CHANGED) -> bytes | None:
     """What turns the bytes `old` into `new`, or None if sending `new` itself is about as cheap."""
     old, new = old.view("<u2"), new.view("<u2")
+    if len(new) >= _BLOCK and np.mean(old[::_SAMPLE_STRIDE] != new[::_SAMPLE_STRIDE]) > most_changed:
+        return None
     coder = zlib.compressobj(1, strategy=zlib.Z_RLE)
-    output, allowance = [], _MOST_CHANGED * len(new)
+    output, allowance = [], most_changed * len(new)
     for start in range(0, len(new), _BLOCK):
         before, after = old[start : start + _BLOCK], new[start : start + _BLOCK]
         changed = np.flatnonzero(before != after)

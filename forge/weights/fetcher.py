@@ -30,7 +30,7 @@ class Fetcher:
 
     @property
     def bytes_fetched(self) -> int:
-        """The bytes taken from a store or a checkpoint so far. Shared memory costs none."""
+        """The bytes brought to this host for this reader so far. What was here already costs none."""
         return self._staging.bytes_fetched
 
     @asynccontextmanager
@@ -41,10 +41,11 @@ class Fetcher:
                 manifest = Manifest.from_json(bytes(await self._catalog.get(key)))
             except KeyError:
                 raise missing(version, []) from None
-            if manifest.carrier != "shm":
+            if manifest.carrier in ("torchstore", "dcp"):
                 await self._take_staging(stack)
             try:
-                region = await self._carriers[manifest.carrier].read(manifest, self._staging)
+                reading = self._carriers[manifest.carrier].read(manifest, self._staging)
+                region = await stack.enter_async_context(reading)
             except WeightsError as error:
                 raise UnreadableVersionError(
                     f"Version {version} can't be read. {str(error).rstrip('.')}."

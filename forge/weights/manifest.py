@@ -9,9 +9,10 @@ from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
 from forge.errors import WeightsError
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 adds the `relay` carrier. The other carriers still write format 1."""
 
-CarrierName = Literal["shm", "torchstore", "dcp"]
+CarrierName = Literal["shm", "relay", "torchstore", "dcp"]
 Shape = tuple[int, ...]
 
 
@@ -56,12 +57,12 @@ class Bucket:
     base: str | None = None
     """The checksum of the bytes that its delta applies to, if it has one."""
     volume: str | None = None
-    """The store on the writer's host that holds it, in a job with several hosts."""
+    """The volume on the writer's host that holds it, in a job with several hosts."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    format: int = FORMAT
+    format: int = 1
     version: int
     push: str
     """Never used twice, unlike a version's name. Sorting gives the order of the pushes."""

@@ -47,7 +47,9 @@ class Publisher:
             raise ConfigError(f"There is no weight carrier '{carrier}'. {suggest(str(carrier), choices)}")
         if keep < 1:
             raise ConfigError(f"At least one weight version must be kept, not {keep}.")
-        automatic = "torchstore" if self._catalog.address.several_hosts else "shm"
+        if carrier == "relay" and not store.several_hosts:
+            raise ConfigError("The weight carrier 'relay' needs a job with several hosts. Use auto.")
+        automatic = "relay" if store.several_hosts else "shm"
         self._preferred = cast(CarrierName, automatic if carrier == "auto" else carrier)
         self._bucket_size = bucket_bytes(bucket_mb)
         self._retention = Retention(self._catalog, keep)
@@ -121,6 +123,7 @@ class Publisher:
                 logger.warning("%s, so weights go through the store, which is slower.", error)
             carrier, location, self._warned = "torchstore", None, True
         draft = Manifest(
+            format=2 if carrier == "relay" else 1,
             version=version,
             push=push,
             carrier=carrier,

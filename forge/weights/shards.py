@@ -85,7 +85,8 @@ class Layout:
             Placed(piece.offset, held[name][piece.start, piece.shape], self.tensors[name].dtype)
             for name, piece in self._pieces[rank]
         ]
-        return Part(rank, self._edges[rank], self._edges[rank + 1], placed, bucket_size)
+        device = next((each.source.device for each in placed if not each.source.is_cpu), None)
+        return Part(rank, self._edges[rank], self._edges[rank + 1], placed, bucket_size, device)
 
 
 def _assign_boxes(offers: list[dict[str, Offer]]) -> list[list[tuple[str, Box]]]:

@@ -106,8 +106,10 @@ async def stop_and_check(project, driver):
     assert max(line["policy/age_max"] for line in project.steps) == 1
 
 
-def test_weights_cross_hosts_through_torchstore(workers, tmp_path, tiny_model, capfd):
+@pytest.mark.parametrize("carrier", ["auto", "torchstore"])
+def test_weights_cross_hosts(workers, tmp_path, tiny_model, capfd, carrier):
     driver, _, settings = workers
+    settings = [*settings, f"trainer.weight_carrier={carrier}"]
     assert_weights_sync(driver, tmp_path, tiny_model("qwen3"), settings, {"PYTEST_ADDOPTS": "-s"})
     assert "built-in store" not in "".join(capfd.readouterr())
 

@@ -1,9 +1,11 @@
 """The ways in which a version's image travels. A carrier moves bytes and knows nothing of tensors."""
 
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from forge.weights.buckets import Part
 from forge.weights.carriers.dcp import DcpCarrier
+from forge.weights.carriers.relay import RelayCarrier
 from forge.weights.carriers.shm import ShmCarrier
 from forge.weights.carriers.staging import Staging
 from forge.weights.carriers.store import StoreCarrier
@@ -22,13 +24,14 @@ class Carrier(Protocol):
     async def write(self, draft: Manifest, part: Part, previous: Manifest | None) -> list[Bucket]:
         """Store one rank's part of the image."""
 
-    async def read(self, manifest: Manifest, staging: Staging) -> Region:
-        """Bring the image into this host's memory."""
+    def read(self, manifest: Manifest, staging: Staging) -> AbstractAsyncContextManager[Region]:
+        """Bring the image into this host's memory, and keep it there until the exit."""
 
 
 def carriers(catalog: Catalog, dcp_path: str = "") -> dict[CarrierName, Carrier]:
     return {
         "shm": ShmCarrier(catalog.address.arena),
+        "relay": RelayCarrier(catalog),
         "torchstore": StoreCarrier(catalog),
         "dcp": DcpCarrier(catalog, dcp_path),
     }

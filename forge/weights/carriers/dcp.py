@@ -4,7 +4,8 @@ import hashlib
 import os
 import shutil
 import warnings
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,8 @@ class DcpCarrier:
     async def write(self, draft: Manifest, part: Part, previous: Manifest | None) -> list[Bucket]:
         return await in_thread(_save, _folder(draft, part.rank), part)
 
-    async def read(self, manifest: Manifest, staging: Staging) -> Region:
+    @asynccontextmanager
+    async def read(self, manifest: Manifest, staging: Staging) -> AsyncIterator[Region]:
         region = staging.prepare(manifest)
         stale: dict[int, list[Bucket]] = {}
         for bucket in manifest.buckets:
@@ -60,7 +62,7 @@ class DcpCarrier:
                 stale.setdefault(bucket.rank, []).append(bucket)
         for rank, buckets in stale.items():
             await in_thread(_load, _folder(manifest, rank), buckets, staging)
-        return region
+        yield region
 
 
 def _folder(manifest: Manifest, rank: int) -> Path:

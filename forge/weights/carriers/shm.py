@@ -1,10 +1,12 @@
 """One host: the trainer writes into shared memory, and readers use it where it lies."""
 
 import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from forge.errors import WeightsError
-from forge.util.tasks import in_thread
-from forge.weights.buckets import Part, as_bytes
+from forge.util.tasks import in_thread, together
+from forge.weights.buckets import IN_FLIGHT, Part, as_bytes
 from forge.weights.carriers.staging import Staging
 from forge.weights.catalog import Key
 from forge.weights.manifest import Bucket, Manifest
@@ -34,15 +36,17 @@ class ShmCarrier:
     async def write(self, draft: Manifest, part: Part, previous: Manifest | None) -> list[Bucket]:
         image = as_bytes(self._region(draft).map())
 
-        def pack() -> None:
-            for offset, size in part.buckets():
+        def pack(spans: list[tuple[int, int]]) -> None:
+            for offset, size in spans:
                 part.pack(image[offset : offset + size], offset)
 
-        await in_thread(pack)
+        spans, threads = list(part.buckets()), IN_FLIGHT if part.device else 1  # a CPU's copy uses every core
+        await together(in_thread(pack, spans[first::threads]) for first in range(threads))
         return []  # nothing travels, so there is nothing to verify
 
-    async def read(self, manifest: Manifest, staging: Staging) -> Region:
-        return self._region(manifest)
+    @asynccontextmanager
+    async def read(self, manifest: Manifest, staging: Staging) -> AsyncIterator[Region]:
+        yield self._region(manifest)
 
     def _allocate(self, offset: int, size: int) -> None:
         if not (self._arena and self._arena.is_reachable()):
@@ -60,7 +64,7 @@ class ShmCarrier:
         if not (self._arena and self._arena.is_reachable()):
             raise WeightsError(
                 f"Version {manifest.version} is in shared memory that this process can't reach. On several "
-                "hosts, set trainer.weight_carrier to torchstore or dcp."
+                "hosts, set trainer.weight_carrier to auto, torchstore or dcp."
             )
         return Region(self._arena, int(manifest.location or 0), manifest.size)
 

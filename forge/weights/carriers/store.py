@@ -1,7 +1,8 @@
-"""Several hosts: buckets go through a store, each with a delta from the push before."""
+"""Buckets go through a store, each with a delta from the push before."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 import numpy as np
 import torch
@@ -43,13 +44,13 @@ class StoreCarrier:
                 await clean(volume, await volume.keys())
 
         await clean(self._catalog, keys)
-        await for_each([key.subject for key in keys if key.kind == "volume"], visit, at_once=8)
+        await for_each(self._volumes.written(keys), visit, at_once=8)
 
     async def write(self, draft: Manifest, part: Part, previous: Manifest | None) -> list[Bucket]:
         before = previous.buckets if previous and previous.carrier == "torchstore" else []
         bases = {(bucket.offset, bucket.size): bucket.checksum for bucket in before}
         buffer = torch.empty(min(part.bucket_size, part.stop - part.start), dtype=torch.uint8)
-        name = await self._volumes.nearest()
+        name = await self._volumes.for_writing()
         volume, buckets = await self._volumes.open(name), []
         for offset, size in part.buckets():
             data = await in_thread(part.pack, buffer[:size], offset)
@@ -63,7 +64,8 @@ class StoreCarrier:
             buckets.append(Bucket(part.rank, offset, size, digest, base, name))
         return buckets
 
-    async def read(self, manifest: Manifest, staging: Staging) -> Region:
+    @asynccontextmanager
+    async def read(self, manifest: Manifest, staging: Staging) -> AsyncIterator[Region]:
         region = staging.prepare(manifest)
         stale = [bucket for bucket in manifest.buckets if staging.holds(bucket) != bucket.checksum]
         volumes = {name: await self._volumes.open(name) for name in {bucket.volume for bucket in stale}}
@@ -92,7 +94,7 @@ class StoreCarrier:
             watching = tasks.create_task(self._volumes.watch(volumes))
             await for_each(stale, refresh, at_once=_IN_FLIGHT)
             watching.cancel()
-        return region
+        yield region
 
 
 async def _write_delta(

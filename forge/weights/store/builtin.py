@@ -10,6 +10,7 @@ import secrets
 import socket
 import struct
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -17,21 +18,23 @@ from forge.errors import WeightsError
 from forge.runtime.network import keep_alive
 from forge.util.tasks import in_thread
 
-_REQUEST = struct.Struct("!32scIQ")  # secret, verb, bytes in the key, bytes in the value
+_REQUEST = struct.Struct("!cIQ")  # verb, bytes in the key, bytes in the value
 _REPLY = struct.Struct("!?Q")  # found, bytes in the value
 _PUT, _GET, _DELETE, _KEYS = b"p", b"g", b"d", b"k"
 _HANDSHAKE_SECONDS = 60  # after that there is no deadline, because either side may be suspended
 
 
+def receive_into(connection: socket.socket, buffer: memoryview) -> None:
+    while len(buffer):
+        if not (count := connection.recv_into(buffer)):
+            raise ConnectionError("the connection was closed")
+        buffer = buffer[count:]
+
+
 def _receive(connection: socket.socket, size: int) -> memoryview:
     # Unlike the heap, a mapping always goes back to the system when a bucket is deleted.
     buffer = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) if size >= 2**20 else bytearray(size))
-    done = 0
-    while done < size:
-        count = connection.recv_into(buffer[done:])
-        if not count:
-            raise ConnectionError("the connection was closed")
-        done += count
+    receive_into(connection, buffer)
     return buffer
 
 
@@ -47,15 +50,15 @@ def _wait_while_alive(connection: socket.socket) -> None:
     keep_alive(connection)
 
 
-class StoreServer:
-    """The built-in store. It serves from threads, so it doesn't depend on any event loop."""
+class Listener:
+    """A port that hands each connection to `answer`, in a thread, once it has given the secret in `url`."""
 
-    def __init__(self, host: str = "127.0.0.1") -> None:
-        self._values: dict[str, memoryview] = {}
+    def __init__(self, host: str, answer: Callable[[socket.socket], None]) -> None:
+        self._answer = answer
         self._secret = secrets.token_hex(16).encode()
         family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-        self._listener = socket.create_server(address[:2], family=family, backlog=1024)
-        self._address = ip, port = self._listener.getsockname()[:2]
+        self._socket = socket.create_server(address[:2], family=family, backlog=1024)
+        self._address = ip, port = self._socket.getsockname()[:2]
         self.url = f"tcp://:{self._secret.decode()}@{f'[{ip}]' if ':' in ip else ip}:{port}"
         self._closed = False
         self._thread = threading.Thread(target=self._accept, name="forge-store", daemon=True)
@@ -66,25 +69,40 @@ class StoreServer:
         with suppress(OSError):
             socket.create_connection(self._address, timeout=1).close()  # wakes `accept`
         self._thread.join(timeout=5)
+        self._socket.close()
+
+    def _accept(self) -> None:
+        with self._socket:  # if this thread dies, clients are refused instead of left waiting
+            while not self._closed:
+                with suppress(OSError):
+                    connection, _ = self._socket.accept()
+                    threading.Thread(target=self._admit, args=[connection], daemon=True).start()
+
+    def _admit(self, connection: socket.socket) -> None:
+        with connection, suppress(OSError):  # a client that dies halfway has changed nothing
+            connection.settimeout(_HANDSHAKE_SECONDS)
+            if hmac.compare_digest(_receive(connection, len(self._secret)), self._secret):
+                _wait_while_alive(connection)
+                self._answer(connection)
+
+
+class StoreServer:
+    """The built-in store. It serves from threads, so it doesn't depend on any event loop."""
+
+    def __init__(self, host: str = "127.0.0.1") -> None:
+        self._values: dict[str, memoryview] = {}
+        self._listener = Listener(host, self._answer)
+        self.url = self._listener.url
+
+    def close(self) -> None:
         self._listener.close()
         self._values.clear()
 
-    def _accept(self) -> None:
-        with self._listener:  # if this thread dies, clients are refused instead of left waiting
-            while not self._closed:
-                with suppress(OSError):
-                    connection, _ = self._listener.accept()
-                    threading.Thread(target=self._answer, args=[connection], daemon=True).start()
-
     def _answer(self, connection: socket.socket) -> None:
-        with connection, suppress(OSError):  # a client that dies halfway has changed nothing
-            connection.settimeout(_HANDSHAKE_SECONDS)
-            secret, verb, key_size, value_size = _REQUEST.unpack(_receive(connection, _REQUEST.size))
-            if hmac.compare_digest(secret, self._secret):
-                _wait_while_alive(connection)
-                key = str(_receive(connection, key_size), "utf-8")
-                reply = self._apply(verb, key, _receive(connection, value_size))
-                _send(connection, _REPLY.pack(reply is not None, len(reply or b"")), reply or b"")
+        verb, key_size, value_size = _REQUEST.unpack(_receive(connection, _REQUEST.size))
+        key = str(_receive(connection, key_size), "utf-8")
+        reply = self._apply(verb, key, _receive(connection, value_size))
+        _send(connection, _REPLY.pack(reply is not None, len(reply or b"")), reply or b"")
 
     def _apply(self, verb: bytes, key: str, value: memoryview) -> bytes | memoryview | None:
         if verb == _GET:
@@ -117,7 +135,7 @@ class StoreClient:
 
     def _request(self, verb: bytes, key: str, value: bytes | memoryview = b"") -> memoryview:
         name = key.encode()
-        head = _REQUEST.pack(self._secret.encode(), verb, len(name), len(value)) + name
+        head = self._secret.encode() + _REQUEST.pack(verb, len(name), len(value)) + name
         try:
             with socket.create_connection((self._host, self._port), _HANDSHAKE_SECONDS) as connection:
                 _wait_while_alive(connection)

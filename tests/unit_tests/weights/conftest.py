@@ -1,13 +1,17 @@
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
+from dataclasses import replace
 
 import pytest
 
+from forge.weights.catalog import Catalog
 from forge.weights.fetcher import Fetcher
 from forge.weights.publisher import Publisher
+from forge.weights.relay.server import Relay
 from forge.weights.store import torchstore
 from forge.weights.store.address import hosted
+from forge.weights.volumes import Volumes
 from tests.stores import local_store
 from tests.unit_tests.weights.support import processes
 
@@ -27,16 +31,20 @@ def _quick_processes():
 @pytest.fixture
 async def store(request):
     """The built-in store, or a real torchstore for a test that asks for it."""
-    if getattr(request, "param", "built-in") == "built-in":
-        async with local_store() as address:
-            yield address
-    else:
-        async with torchstore.started("Tests") as url:
-            with hosted(url) as address:
-                yield address
+    async with AsyncExitStack() as stack:
+        if getattr(request, "param", "built-in") == "built-in":
+            address = await stack.enter_async_context(local_store())
+        else:
+            address = stack.enter_context(
+                hosted(await stack.enter_async_context(torchstore.started("Tests")))
+            )
+        if "carrier" in request.fixturenames and request.getfixturevalue("carrier") == "relay":
+            address, relay = replace(address, several_hosts=True), stack.enter_context(closing(Relay()))
+            await Volumes(Catalog(address), "relay").register("here", relay.url)
+        yield address
 
 
-@pytest.fixture(params=["shm", "torchstore", "dcp"])
+@pytest.fixture(params=["shm", "relay", "torchstore", "dcp"])
 def carrier(request):
     return request.param
 

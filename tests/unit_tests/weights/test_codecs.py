@@ -87,6 +87,14 @@ def test_the_stored_manifest_can_be_read_and_written():
     assert json.loads(manifest.to_json()) == json.loads(STORED.read_bytes())
 
 
+def test_the_stored_manifest_of_the_relay_carrier_can_be_read_and_written():
+    stored = STORED.with_name("manifest_2.json").read_bytes()
+    manifest = Manifest.from_json(stored)
+    assert (manifest.format, manifest.carrier) == (2, "relay")
+    assert [bucket.volume for bucket in manifest.buckets] == ["9d41c07b", "e27a5f30"]
+    assert json.loads(manifest.to_json()) == json.loads(stored)
+
+
 def test_newer_and_damaged_manifests_are_refused():
     with pytest.raises(WeightsError, match=f"format {FORMAT + 1}.*Install"):
         Manifest.from_json(json.dumps({"format": FORMAT + 1, "all": "new"}).encode())

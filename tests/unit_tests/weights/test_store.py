@@ -38,7 +38,7 @@ async def test_the_built_in_store_is_private_and_a_put_cut_short_leaves_no_key()
         with pytest.raises(WeightsError):
             await builtin.StoreClient(server.url.replace(url.password, "0" * 32)).put("a.b", b"x")
         with socket.create_connection((url.hostname, url.port)) as connection:
-            connection.sendall(builtin._REQUEST.pack(url.password.encode(), b"p", 3, 100) + b"a.chalf")
+            connection.sendall(url.password.encode() + builtin._REQUEST.pack(b"p", 3, 100) + b"a.chalf")
             connection.shutdown(socket.SHUT_WR)
             assert connection.recv(1) == b""
         assert await client.keys("a") == []

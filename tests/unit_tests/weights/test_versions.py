@@ -196,7 +196,8 @@ async def test_cancelling_leaves_no_claim_and_no_damage(publisher, fetcher, stor
 async def test_two_runs_on_one_host_stay_apart(publisher, fetcher, options):
     await publisher.publish(0, weights(0))
     async with local_store() as other:
-        their_publisher, their_fetcher = Publisher(**options | {"store": other}), Fetcher(other)
+        theirs = {"store": other} | ({"carrier": "auto"} if options["carrier"] == "relay" else {})
+        their_publisher, their_fetcher = Publisher(**options | theirs), Fetcher(other)
         for version in range(3):
             await their_publisher.publish(version, weights(10 + version))
         await assert_fetches(their_fetcher, 2, weights(12))

@@ -26,14 +26,14 @@ async def kinds(catalog):
 
 
 async def test_buckets_and_deltas_lie_in_the_volume_and_are_lost_with_it(store, fetcher):
-    publisher, registry = Publisher(store=store), volumes.Volumes(Catalog(store))
+    publisher, registry = Publisher("torchstore", store=store), volumes.Volumes(Catalog(store))
     versions = [weights(0), nudged(weights(0), 1), weights(2), weights(3)]
     async with serving(False, "unused") as url:
         await registry.register("first", url)
         for version in range(2):
             await publisher.publish(version, versions[version])
             await assert_fetches(fetcher, version, versions[version])
-        assert await kinds(Catalog(store)) == ["manifest", "volume"]
+        assert await kinds(Catalog(store)) == ["manifest", "volume", "written"]
         assert await kinds(await registry.open("first")) == ["bucket", "delta"]
     await registry.forget("first")
     with pytest.raises(WeightsError, match=r"Version 0 can't be read.*lost.*Push the weights again"):

@@ -35,8 +35,8 @@ class Writer(Reader):
     store = Given(WeightStore, publishes=True)
 
     @endpoint
-    async def write(self, version):
-        await Publisher(store=self.store).publish(version, weights(version))
+    async def write(self, version, carrier="auto"):
+        await Publisher(carrier, keep=3, store=self.store).publish(version, weights(version))
 
 
 def ranks():
@@ -48,13 +48,16 @@ async def main():
     await init_provisioner(ProvisionerConfig(LauncherConfig("hosts", [sys.argv[1]])))
     reader, writer = await asyncio.gather(Reader.as_actor(), Writer.options(hosts=1).as_actor())
     await writer.write.call(0)
-    assert await reader.kinds.call_one() == {"manifest", "volume"}
+    await writer.write.call(7, "torchstore")
+    await writer.write.call(8)
+    assert await reader.kinds.call_one() == {"manifest", "volume", "relay", "written"}
     [volume] = ranks() - set((await writer.status())[0]["pids"])
     await writer.shutdown()
-    await reader.read.call(0)
+    for version in (0, 7, 8):
+        await reader.read.call(version)
 
     os.kill(volume, signal.SIGKILL)
-    while "volume" in await reader.kinds.call_one():
+    while "written" in await reader.kinds.call_one():
         await asyncio.sleep(0.1)
     with pytest.raises(Exception, match="Push the weights again"):
         await reader.read.call(0)
