@@ -39,7 +39,7 @@ def check_model(name: str, trust_remote_code: bool = False) -> None:
     while step.base:
         changes = step.changes()
         original.check(changes)
-        if (revision := changes.lora.get("revision")) not in (None, "main"):
+        if (revision := changes.lora.get("revision")) not in (None, "main") and not step.base.is_on_hub:
             warn(f"{step.name} asks for revision {revision} of its base, but is merged into the current one.")
         if is_local and step.base is root:
             check_base(step, changes, root.folder)

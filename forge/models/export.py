@@ -19,6 +19,7 @@ from forge.models import files, loading, lora
 from forge.models.changes import BASE_FINGERPRINT, Changes, is_lora_matrix, read_tensor
 from forge.models.families import tower_weights
 from forge.models.layout import Layout, Link
+from forge.util.hub import split_revision
 
 SHARD_BYTES = 2 << 30  # a shard is all that the writer holds in memory
 
@@ -94,7 +95,9 @@ class Original:
         settings = changes.lora
         if "peft_type" not in settings:  # from a trainer, which keeps only the rank and alpha
             settings = settings | self._peft_settings(changes.adapted_modules)
-        files.write_json(folder / files.ADAPTER_CONFIG, settings | {"base_model_name_or_path": base})
+        base, revision = (base, None) if Path(base).is_absolute() else split_revision(base)
+        pinned = {"revision": revision} if revision else {}  # peft keeps it apart from the name
+        files.write_json(folder / files.ADAPTER_CONFIG, settings | {"base_model_name_or_path": base} | pinned)
         tensors = {changes.peft_key(name): _cast(name, changes.read(name), dtype) for name in changes.shapes}
         notes = {BASE_FINGERPRINT: changes.base_fingerprint} if changes.base_fingerprint else {}
         _save(tensors, folder / files.ADAPTER_WEIGHTS, notes)

@@ -78,13 +78,12 @@ def locate(name: str, dependents: tuple[Path, ...] = ()) -> Source:
     if folder in dependents:
         raise ConfigError(f"{folder} names itself as its base model. Name the model that it was trained on.")
 
+    revision = None
     if (folder / files.ADAPTER_CONFIG).exists():
         if any((folder / weights).exists() for weights in (files.WEIGHTS, files.INDEX)):
             return Source(name, folder, Source(name, folder))  # as in transformers, it applies to these
-        bases, trained_on = (
-            [files.read_json(folder / files.ADAPTER_CONFIG).get("base_model_name_or_path")],
-            None,
-        )
+        adapter = files.read_json(folder / files.ADAPTER_CONFIG)
+        bases, revision, trained_on = [adapter.get("base_model_name_or_path")], adapter.get("revision"), None
     elif (folder / files.CONFIG).exists():
         return Source(name, folder)
     else:
@@ -92,6 +91,8 @@ def locate(name: str, dependents: tuple[Path, ...] = ()) -> Source:
         bases = [record.base.get("model"), record.run.get("model_path"), record.run.get("model")]
         trained_on = record.base.get("weights")
     base = _find_base(folder, [base for base in bases if base and isinstance(base, str)], trained_on)
+    if revision not in (None, "", "main") and not Path(base).is_absolute() and not Path(base).exists():
+        base = f"{base}@{revision}"
     try:
         return Source(name, folder, locate(base, (*dependents, folder)))
     except ConfigError as error:

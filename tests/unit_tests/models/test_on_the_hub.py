@@ -9,9 +9,10 @@ import threading
 import pytest
 from huggingface_hub import constants, hf_api
 
+from forge.cli import main
 from forge.errors import ConfigError
 from forge.models.check import check_model
-from forge.models.resolve import resolve_model
+from forge.models.resolve import locate, resolve_model
 from tests.unit_tests.models.support import assert_same_model, edit_json, save_adapter
 
 COMMIT = "b" * 40
@@ -82,3 +83,12 @@ def test_an_adapter_and_its_base_may_both_be_on_the_hub(model, tmp_path, downloa
     check_model("hf://org/adapter")
     assert not list(downloads.rglob("model.safetensors"))
     assert_same_model(resolve_model("org/adapter"), adapted)
+
+
+def test_an_adapter_keeps_the_revision_of_its_base(model, tmp_path, downloads):
+    save_adapter(model, tmp_path / "adapter")
+    edit_json(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path="org/base", revision="v1")
+    assert locate(str(tmp_path / "adapter")).base.name == "org/base@v1"
+    assert main(["export", str(tmp_path / "adapter"), str(tmp_path / "copy"), "--adapter"]) == 0
+    written = json.loads((tmp_path / "copy" / "adapter_config.json").read_text())
+    assert (written["base_model_name_or_path"], written["revision"]) == ("org/base", "v1")
