@@ -19,7 +19,6 @@ pytestmark = pytest.mark.usefixtures("in_process")
 CODE = """
 import asyncio, json, time, urllib.request
 from forge.data.environments import Step
-from forge.recipes.grpo import GRPO
 
 def rows(word="Count"): return ({"prompt": f"{word} {i}", "answer": i} for i in range(8))
 def sized(response, scale=1): return scale * len(set(response))
@@ -39,6 +38,9 @@ class Game:
     async def step(self, text):
         await asyncio.sleep(0.01)
         return Step("Again", self.prize)
+"""
+RECIPE = """
+from forge.recipes.grpo import GRPO
 
 class Tagged(GRPO):
     def __init__(self, tag=0): self.tag = tag
@@ -85,8 +87,8 @@ PLACEMENT = {
 }
 CHANGES = {
     "model": "OTHER_MODEL",
-    "recipe": "own.py:Tagged",
-    "recipe_args": "{tag: 1};recipe=own.py:Tagged",
+    "recipe": "recipe.py:Tagged",
+    "recipe_args": "{tag: 1};recipe=recipe.py:Tagged",
     "output_dir": "elsewhere",
     "seed": "1",
     "steps": "1",
@@ -250,6 +252,7 @@ async def test_another_value_changes_the_run_or_is_reported(
         project = Project(tmp_path_factory.mktemp("key"), tiny_model())
         monkeypatch.chdir(project.folder)
         project.write("own.py", CODE)
+        project.write("recipe.py", RECIPE)
         for name, word in [("train.jsonl", "Say"), ("eval.jsonl", "Tell"), ("other.jsonl", "Ask")]:
             project.write_rows(
                 name, [{"prompt": f"{word} {i}", "answer": i, "hint": f"H{i}"} for i in range(40)]
