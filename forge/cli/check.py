@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     config = plan.config
     _check_folder(plan)
 
-    from forge.harness.estimate import estimate_memory
+    from forge.harness.estimate import check_fits, estimate_memory
 
     _show("model", config.model)
     examples, longest = asyncio.run(_try_sets(plan))
@@ -40,6 +40,7 @@ def run(args: argparse.Namespace) -> None:
         processes = f"{options.num_replicas} x {options.world_size} process(es)"
         size = f", about {sizes[name] / 1e9:.1f} GB each" if name in sizes else ""
         _show(name, f"{processes} on {'GPU' if options.with_gpus else 'CPU'}{size}")
+    check_fits(config, {name: size for name, size in sizes.items() if name in plan.meshes})
     for tasks, row, opening in examples:
         if tasks.layout != "prompt":
             _show_trained_tokens(tasks, row)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any
@@ -52,6 +53,10 @@ async def run(config: RunConfig) -> list[dict[str, Any]]:
         logger.info(printable(f"Starting {config.model} on {plan.rows:,} rows; writing to {folder.path}."))
         needs_policy = plan.recipe.uses_policy or plan.evaluates_samples
         await services.start(needs_policy, trainer=True, resuming=bool(checkpoint))
+        if needs_policy:  # vLLM may have room for less than the model's context
+            context = min(replica.get("context", math.inf) for replica in await services.policy.status())
+            for tasks in (*plan.training, *plan.held_out):
+                tasks.limit_context(context)
         for pool in pools:
             pool.services = services.shared
         step = await _train(Loops(plan, services, Evaluator(plan, services), folder, journal, checkpoint))

@@ -101,6 +101,14 @@ class TaskSet:
             raise DataError(f"{row.source}: {error}") from None
         return longest if longest <= self.context else None
 
+    def limit_context(self, context: float) -> None:
+        """Take on a shorter context that the generators turn out to have."""
+        if context < self.context and self.is_scored:
+            self.context = int(context)
+            if isinstance(self.rollout, MultiTurn | Agent):
+                self.rollout.context = self.context
+            self._check(str(self.source.path))
+
     def tokenize(self, row: Row) -> list[Episode]:
         """A conversation's episodes, or a pair's two."""
         renderer = self.renderer_for(row)

@@ -105,12 +105,15 @@ class StepTotals:
 class Mean(NamedTuple):
     """A micro-batch's part of a metric. Both fields add up over micro-batches and ranks."""
 
-    total: float
-    size: float
+    total: Any
+    size: Any
+    """Numbers, or scalar tensors that stay on the device until the trainer reads them all at once."""
 
     @classmethod
-    def of(cls, values: Tensor) -> "Mean":
-        return cls(values.detach().sum().item(), values.numel())
+    def of(cls, values: Tensor, mask: Tensor | None = None) -> "Mean":
+        if mask is None:
+            return cls(values.detach().sum(), values.numel())
+        return cls(values.detach().float().where(mask, 0.0).sum(), mask.sum())
 
 
 class Bounds(NamedTuple):
@@ -271,7 +274,7 @@ class Objective:
             loss = average(losses * batch.mask, batch, totals)
         if batch.ref_logprobs is not None and self.name != "dpo":
             kl = kl_estimate(batch.full_logprobs, batch.ref_logprobs)
-            metrics.setdefault("kl", Mean.of(kl[batch.mask]))
+            metrics.setdefault("kl", Mean.of(kl, batch.mask))
             if config.beta:
                 loss = loss + config.beta * average(kl, batch, totals)
         if config.entropy_bonus:
@@ -287,7 +290,7 @@ class Objective:
         if self.config.score_centering:
             weight = _surrogate_weight if term is token_surrogate else _clamped_weight
             losses = losses + score_centering(batch, weight, self._bounds)
-        return losses, {} if clipped is None else {"clip_fraction": Mean.of(clipped[batch.mask])}
+        return losses, {} if clipped is None else {"clip_fraction": Mean.of(clipped, batch.mask)}
 
 
 def _without_padding(batch: TokenBatch) -> TokenBatch:
@@ -316,12 +319,14 @@ def _checked(result: Any, batch: TokenBatch) -> tuple[Tensor, dict[str, Mean]]:
         raise TrainingError(
             "A loss must return a scalar tensor made from batch.logprobs, or that and a dict of metrics."
         )
-    tokens, metrics = int(batch.mask.sum()), {}
+    tokens, metrics = batch.mask.sum(), {}
     for name, value in given.items():
-        number = value.item() if getattr(value, "ndim", None) == 0 else value
-        if not isinstance(name, str) or not isinstance(number, numbers.Real):
+        is_number = getattr(value, "ndim", None) == 0 or isinstance(value, numbers.Real)
+        if not isinstance(name, str) or not is_number:
             raise TrainingError(f"A loss's metric is a name and one number, not {name!r} and {value!r}.")
         if name in _RESERVED_METRICS:
             raise TrainingError(f"The trainer reports '{name}' itself. Give the loss's metric another name.")
-        metrics[name] = Mean(float(number) * tokens, tokens)
+        metrics[name] = Mean(
+            (value.detach().float() if isinstance(value, Tensor) else float(value)) * tokens, tokens
+        )
     return loss, metrics

@@ -41,7 +41,7 @@ class Agent(Rollout):
     def __init__(
         self, config: AgentConfig, renderer: Renderer, context: int, services: Mapping[str, Any]
     ) -> None:
-        self._config, self._context, self._services = config, context, services
+        self._config, self.context, self._services = config, context, services
         self._parser, self._server = ReplyParser(renderer), Server()
         if config.command and not shutil.which(config.command[0], path=search_path()):
             raise ConfigError(f"agent.command: there is no program {config.command[0]!r} that can be run.")
@@ -99,7 +99,7 @@ class Agent(Rollout):
         self, row: Row, params: SamplingParams, generate: Generate, seed: str, alone: bool = False
     ) -> Sample:
         sample, key = Sample(row.prompt), f"forge-{secrets.token_urlsafe(24)}"
-        recorder = Recorder(self._parser, self._context, params, generate, seed)
+        recorder = Recorder(self._parser, self.context, params, generate, seed)
         result, problem = None, None
         try:
             with self._server.serving(key, recorder), contextlib.closing(recorder):

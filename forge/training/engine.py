@@ -277,19 +277,13 @@ def _loss(
     )
     sampled = mask & mask.new_tensor([[episode.logprobs is not None] for episode in episodes])
     measured = {
-        "entropy": _mean(logprobs.entropy, mask),
-        "logprob_gap": _mean((logprobs.kept - sampler).abs(), sampled),
+        "entropy": Mean.of(logprobs.entropy, mask),
+        "logprob_gap": Mean.of((logprobs.kept - sampler).abs(), sampled),
     }
     loss, metrics = shard.objective(tokens, shard.totals)
     if shard.objective.config.is_built_in and not shard.has_ratio:
         metrics.pop("clip_fraction", None)
     return loss, measured | metrics
-
-
-def _mean(values: Tensor, mask: Tensor) -> Mean:
-    """A metric's part that stays on the device until `_read`."""
-    parts: Any = values.detach().where(mask, 0.0).sum(), mask.sum()
-    return Mean(*parts)
 
 
 def _read(losses: list[Tensor], means: list[dict[str, Mean]]) -> tuple[float, list[dict[str, Mean]]]:
