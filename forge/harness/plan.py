@@ -134,6 +134,7 @@ def make_plan(config: RunConfig) -> Plan:
 def check_training(plan: Plan) -> None:
     """Raise now what would otherwise show only once the models have loaded, and report idle settings."""
     from forge.rl.losses import Objective  # imports torch
+    from forge.util.device import require_gpu_build
 
     config, trainer = plan.config, plan.config.trainer
     for key, reason in unused_keys(config, plan.recipe).items():
@@ -152,6 +153,9 @@ def check_training(plan: Plan) -> None:
         logger.warning(warning)
     elsewhere = config.provisioner.launcher != "local"  # those hosts are checked once they are there
     check_placement({name: mesh for name, mesh in plan.meshes.items() if not (mesh.hosts and elsewhere)})
+    for name in ("policy", "trainer", "reference"):
+        if name in plan.meshes and plan.meshes[name].with_gpus:
+            require_gpu_build(name)
     advantage_function(trainer.loss)
     Objective(trainer.loss)
     trainer.lr_scheduler.model_copy(update={"total_steps": 1}).load()

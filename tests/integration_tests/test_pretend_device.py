@@ -81,7 +81,6 @@ def test_the_trainer_reads_nothing_for_each_micro_batch(report):
     assert one != many  # the batch was really split
 
 
-@pytest.mark.xfail(strict=True, reason="the loss reads its metrics for each micro-batch")
 def test_the_loss_reads_nothing(report):
     assert not counted(report, "many micro-batches", "reads", "rl")
 
