@@ -92,7 +92,7 @@ def _idle_in_evaluation(config: RunConfig, recipe: Recipe) -> Iterator[tuple[Any
     entries = config.eval if isinstance(config.eval, list) else [config.eval] if config.eval else []
     has_rewards = any(source.has_rewards for source in config.evaluations)
     for number, settings in enumerate(entries):
-        idle = {}
+        idle: dict[str, str] = {}
         if settings.fraction:
             idle |= dict.fromkeys(_READING_KEYS, "with `fraction`, the rows are read as the dataset's")
         if len(entries) == 1:
