@@ -223,16 +223,20 @@ async def test_a_failed_write_keeps_the_last_good_checkpoint(project, capsys):
     project.assert_learnt()
 
 
-async def test_a_run_stored_in_format_1_resumes(project, monkeypatch):
-    """The fixture is never regenerated: every later release must open it as it is."""
+@pytest.mark.parametrize("run", ["run", "run_2"], ids=["format 1", "format 2"])
+async def test_a_stored_run_resumes(project, monkeypatch, run):
+    """The fixtures are never regenerated: every later release must open them as they are."""
     folder = shutil.copytree(STORED, project.folder / "stored")
     monkeypatch.chdir(folder)
-    project.config, project.output = folder / "run" / "config.yaml", folder / "run"
+    project.config, project.output = folder / run / "config.yaml", folder / run
     stored, weights = project.steps, project.weights()
-    await project.run()
+    moved = (
+        ["dataset.path=train.jsonl"] if run == "run_2" else []
+    )  # its config has the path where it was made
+    await project.run(*moved)
     assert_same_tensors(project.weights(), weights, atol=0)
 
-    steps = await project.run("steps=3")
+    steps = await project.run("steps=3", *moved)
     assert steps[:2] == stored and len(set(trained_rows(project))) == 12
     expected = json.loads((folder / "next_step.json").read_text())
     assert project.weights()["model.norm.weight"].tolist() == pytest.approx(expected, abs=1e-5)
