@@ -105,6 +105,18 @@ def eval_sources(
                 {"prompt_field", "prompt_template"} if entry.prompt_field or entry.prompt_template else set()
             )
             sets.append(_inheriting(entry, {key: value for key, value in parent if key not in left_out}))
+    for key in _KEYS_OF_THE_RUN:
+        values = {getattr(entry, key) for entry in entries} - {EvalConfig.model_fields[key].default}
+        if len(values) > 1:
+            raise ValueError(f"eval: all sets are evaluated together, so `{key}` can have only one value.")
+        sets = [each.model_copy(update=dict.fromkeys([key], *values)) if values else each for each in sets]
+    if isinstance(given, list) or sets[1:]:
+        sets = _named(sets, "eval")
+    _settle_rewards(sets)
+    return sets
+
+
+def _settle_rewards(sets: list[EvalConfig]) -> None:
     for each in sets:  # scores that only compare a group's samples with each other measure no model
         if any(reward.ranks_group for reward in each.rewards or ()):
             each.rewards = [reward for reward in each.rewards or () if not reward.ranks_group]
@@ -117,12 +129,6 @@ def eval_sources(
                 raise ValueError(
                     "eval: greedy samples are all the same. Set a `temperature`, or `samples` to 1."
                 )
-    for key in _KEYS_OF_THE_RUN:
-        values = {getattr(entry, key) for entry in entries} - {EvalConfig.model_fields[key].default}
-        if len(values) > 1:
-            raise ValueError(f"eval: all sets are evaluated together, so `{key}` can have only one value.")
-        sets = [each.model_copy(update=dict.fromkeys([key], *values)) if values else each for each in sets]
-    return _named(sets, "eval") if isinstance(given, list) or sets[1:] else sets
 
 
 def _inheriting(entry: Source, inherited: dict[str, Any]) -> Source:

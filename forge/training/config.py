@@ -157,7 +157,7 @@ class TrainerConfig(ModelConfig):
     seed: int | None = Field(None, ge=0)
     """Seeds the trainer's own randomness, such as new adapters. A run sets it to its `seed`."""
     weight_carrier: Literal["auto", "shm", "torchstore", "dcp"] = "auto"
-    """How weights travel. `auto` is shared memory on one host and the store on several."""
+    """How weights travel. `auto` is shared memory on one host, and a relay between hosts on several."""
     use_dcp: bool = False
     """Makes `auto` choose torch distributed checkpoints."""
     dcp_path: str = "forge_dcp"
