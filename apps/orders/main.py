@@ -24,7 +24,7 @@ def main() -> None:
     forge("run", "rl.yaml")
     forge("eval", "rl.yaml", "outputs/orders/sft", BASE, "outputs/orders/rl")  # each against the SFT run
     if distill:
-        forge("run", "sft.yaml", "steps=5", "output_dir=outputs/orders/warm")
+        forge("run", "sft.yaml", "steps=12", "output_dir=outputs/orders/warm")
         forge("run", "distill.yaml")
         forge("eval", "rl.yaml", "outputs/orders/warm", "outputs/orders/distilled")
 
