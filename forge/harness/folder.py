@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,6 +31,7 @@ FORMAT = 2
 OWN_FILES = ("config.yaml", "settings.jsonl", "metrics.jsonl", "samples.jsonl", "status.json", "model")
 _OWNER = "owner.json"  # in a checkpoint folder that lies outside its run's
 _ELSEWHERE = "Choose another output_dir, or delete this one."
+_ARGUMENT = re.compile(r"(^recipe_|\.|_kw)args\.")
 _KEYS_NOT_OF_STEPS = (
     "output_dir",
     "trainer.checkpoint.folder",
@@ -128,10 +130,13 @@ class RunFolder:
     def changes(self) -> list[str]:
         """How the settings differ from the saved ones, key by key."""
         before, now = flattened(self._saved_settings() or {}), flattened(saved_settings(self._config))
+        # A key that only one release has is no change, but an argument that the user adds or removes is.
+        keys = [key for key in now | before if (key in before and key in now) or _ARGUMENT.search(key)]
         return [
-            printable(f"{key} from {shorten(before[key], 60)} to {shorten(value, 60)}")
-            for key, value in now.items()
-            if before.get(key, value) != value and key not in _KEYS_NOT_OF_STEPS
+            printable(f"{key} from {shorten(before.get(key), 60)} to {shorten(now.get(key), 60)}")
+            for key in keys
+            if _without_nulls(before.get(key)) != _without_nulls(now.get(key))
+            and key not in _KEYS_NOT_OF_STEPS
         ]
 
     def record_settings(self, step: int) -> None:
@@ -271,3 +276,9 @@ def _read_object(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):
         return {}
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

@@ -224,7 +224,7 @@ async def test_a_failed_write_keeps_the_last_good_checkpoint(project, capsys):
 
 
 @pytest.mark.parametrize("run", ["run", "run_2"], ids=["format 1", "format 2"])
-async def test_a_stored_run_resumes(project, monkeypatch, run):
+async def test_a_stored_run_resumes(project, monkeypatch, capsys, run):
     """The fixtures are never regenerated: every later release must open them as they are."""
     folder = shutil.copytree(STORED, project.folder / "stored")
     monkeypatch.chdir(folder)
@@ -238,5 +238,14 @@ async def test_a_stored_run_resumes(project, monkeypatch, run):
 
     steps = await project.run("steps=3", *moved)
     assert steps[:2] == stored and len(set(trained_rows(project))) == 12
+    assert run == "run_2" or "these settings change: steps from 2 to 3.\n" in "".join(capsys.readouterr())
     expected = json.loads((folder / "next_step.json").read_text())
     assert project.weights()["model.norm.weight"].tolist() == pytest.approx(expected, abs=1e-5)
+
+
+async def test_an_argument_that_is_added_or_removed_is_a_change(project, capsys):
+    await project.run("steps=1", "eval=null")
+    await project.run("steps=2", "eval=null", "dataset.chat_template_kwargs.tone=dry")
+    await project.run("steps=3", "eval=null")
+    said = "".join(capsys.readouterr())
+    assert "tone from None to 'dry'" in said and "tone from 'dry' to None" in said

@@ -12,6 +12,7 @@ from forge.actors.trainer import RLTrainer
 from forge.errors import CheckpointError
 from forge.models import checkpoint_folder
 from forge.models.checkpoint_folder import all_checkpoints, latest
+from tests.episodes import random_episodes
 from tests.unit_tests.models.support import contents, edit_json, trained
 
 FORMAT_1 = Path(__file__).parents[1] / "harness/stored_run/run/checkpoints/step-00000002"
@@ -127,3 +128,21 @@ async def test_a_trainer_refuses_to_load_damage_or_overwrite_another_run(model, 
         await trainer.load_checkpoint.call(str(path))
     with pytest.raises(CheckpointError, match="checksum differs"):
         await RLTrainer.as_actor(str(model), checkpoint={"initial_load_path": str(path)})
+
+
+async def test_adapters_that_format_1_put_on_a_tower_are_passed_over(
+    tiny_model, tmp_path, in_process, monkeypatch
+):
+    model, path = tiny_model("gemma3"), str(tmp_path / "step-00000001")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("forge.training.lora.tower_weights", lambda model: set())
+        saved = await trained(model, tmp_path, lora={"r": 2})
+        await saved.save_checkpoint.call()
+        await saved.export_model.call(str(tmp_path / "model"))
+    assert any(
+        "vision_tower" in name for name in checkpoint_folder.read_metadata(Path(path)).state_dict_metadata
+    )
+    resumed = await RLTrainer.as_actor(model, dtype="float32", lora={"r": 2})
+    await resumed.load_checkpoint.call(path)
+    batch = random_episodes(1)
+    assert await resumed.logprobs.call_one(batch) == await saved.logprobs.call_one(batch)
