@@ -13,8 +13,9 @@ run: install
 run-vllm: .venv-vllm/.installed
 	.venv-vllm/bin/forge run $(ARGS)
 
+# Tiny models gain nothing from threads, and many tests mostly wait.
 test: install
-	.venv/bin/pytest $(ARGS)
+	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-slow: install
 	.venv/bin/pytest -m "slow and not vllm" $(ARGS)

@@ -1,6 +1,7 @@
 """Offer this machine to drivers that use the `hosts` launcher."""
 
 import argparse
+import signal
 from importlib.util import find_spec
 
 from forge.errors import ConfigError
@@ -15,7 +16,10 @@ def run(args: argparse.Namespace) -> None:
     """Serve one driver after another, until killed."""
     if find_spec("monarch") is None:
         raise ConfigError("A worker needs Monarch. Run `pip install torchmonarch` (Linux only).")
-    block_stop_signals()
-    from forge.runtime.remote import serve
+    before = block_stop_signals()  # before Monarch starts its threads
+    try:
+        from forge.runtime.remote import serve
 
-    serve(args.address)
+        serve(args.address)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -38,9 +38,12 @@ def ignore_stop_signals() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def block_stop_signals() -> None:
-    """Hold them back from this thread and all that it starts, whatever handlers those install."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+def block_stop_signals() -> set[int]:
+    """Hold them back from this thread and all that it starts, whatever handlers those install.
+
+    Returns the signals that were blocked before.
+    """
+    return signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
 def survive_closed_output() -> None:

@@ -27,7 +27,7 @@ from forge.data.rewards.outcome import Outcome, describe
 from forge.errors import ConfigError
 from forge.util.imports import import_object
 from forge.util.pickling import dumps
-from forge.util.signals import STOP_SIGNALS
+from forge.util.signals import STOP_SIGNALS, block_stop_signals
 from forge.util.tasks import timeout
 
 _START_SECONDS = 300.0  # a reward may load a model when it is imported
@@ -183,7 +183,7 @@ class Worker:
 
 def _launch(descriptor: int) -> "subprocess.Popen[bytes]":
     # The child inherits the mask, and so holds these signals back until it has its handlers.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    mask = block_stop_signals()
     try:
         return subprocess.Popen(
             [sys.executable, "-c", _BOOT, str(descriptor), *map(str, sys.path)],
@@ -323,7 +323,7 @@ def _survive_stop_signals() -> None:
 
     set_handlers(lambda *_: None)
     os.register_at_fork(
-        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS),
+        before=block_stop_signals,
         after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS),
         after_in_child=lambda: set_handlers(signal.SIG_DFL),
     )

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -123,3 +124,4 @@ def test_doctor_gives_the_command_for_each_missing_part(forge, monkeypatch):
 
 def test_a_worker_refuses_to_listen_everywhere(forge):
     assert "the one address" in forge("worker", "--address", "0.0.0.0:26600", status=1)
+    assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
