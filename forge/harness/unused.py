@@ -59,6 +59,11 @@ def _idle_in_training(config: RunConfig, recipe: Recipe) -> Iterator[tuple[Any, 
     name, trainer = import_path(config.recipe), config.trainer
     if config.model not in (trainer.model, config.policy.engine_args.model):
         yield ["model"], "trainer.model and policy.engine_args.model both name another model"
+    if config.weight_sync and config.policy.engine_args.model != trainer.initial_model:
+        yield (
+            ["policy.engine_args.model"],
+            "its weights are replaced by the trainer's, and only its other files count",
+        )
     yield [key for key in _GRPO_KEYS if key not in recipe.grpo_keys], f"the recipe {name} doesn't use it"
     if not config.drop_equal_groups:
         yield ["max_refills"], "drop_equal_groups is off"

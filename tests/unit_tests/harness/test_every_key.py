@@ -278,7 +278,9 @@ async def test_another_value_changes_the_run_or_is_reported(
         )
         weights = [path.read_bytes() for path in project.folder.glob("run/model/*.safetensors")]
         replicas = len(project.status["policy"]) if project.output.exists() else None
-        samples = json.dumps(read_samples("run")).replace(str(project.folder), "")
+        # An evaluation's lines may come before or after those of the step that it overlaps.
+        samples = sorted(json.dumps(each).replace(str(project.folder), "") for each in read_samples("run"))
+        metrics.sort(key=lambda line: (line["step"], "eval/count" in line))
         return unused, metrics, samples, files, weights, replicas
 
     value, *shared = CHANGES[key].split(";")
