@@ -9,7 +9,6 @@ from pydantic import (
     Field,
     TypeAdapter,
     ValidationInfo,
-    field_serializer,
     field_validator,
     model_validator,
 )
@@ -21,7 +20,7 @@ from forge.harness.sources import EvalConfig, SourceConfig, eval_sources, traini
 from forge.rollouts.config import AgentConfig, EnvironmentConfig
 from forge.training.config import TrainerConfig
 from forge.types import LauncherConfig
-from forge.util.imports import Importable, check_name, import_path
+from forge.util.imports import Importable, check_name
 from forge.util.schema import Settings, UserPath, suggest
 
 # Short names for import paths. The harness treats these classes as it does a user's.
@@ -49,10 +48,6 @@ class ServiceConfig(Options):
     @classmethod
     def _known(cls, actor: Any) -> Any:
         return check_name(actor, "actor", ACTORS) if isinstance(actor, str) else actor
-
-    @field_serializer("actor", when_used="json-unless-none")
-    def _as_text(self, actor: Any) -> str:
-        return import_path(actor)
 
 
 class ServicesConfig(Settings):
@@ -185,10 +180,6 @@ class RunConfig(Settings):
     @classmethod
     def _known_recipe(cls, recipe: Any) -> Any:
         return check_name(recipe, "recipe", RECIPES) if isinstance(recipe, str) else recipe
-
-    @field_serializer("recipe", when_used="json")
-    def _as_text(self, recipe: Any) -> str:
-        return import_path(recipe)
 
     @model_validator(mode="before")
     @classmethod

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Self
 
-from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from forge.util.imports import Importable, check_name, import_path
 from forge.util.schema import Settings
@@ -83,7 +83,3 @@ class LossConfig(Settings):
                 f"score_centering works with {', '.join(_CENTERABLE)}, not with {import_path(self.name)}."
             )
         return self
-
-    @field_serializer("name", "advantage", when_used="json-unless-none")
-    def _as_text(self, value: Importable) -> str:
-        return import_path(value)

@@ -2,9 +2,9 @@
 
 from typing import Any, Self
 
-from pydantic import Field, field_serializer, model_validator
+from pydantic import Field, model_validator
 
-from forge.util.imports import Importable, import_path
+from forge.util.imports import Importable
 from forge.util.schema import Settings
 
 
@@ -28,10 +28,6 @@ class EnvironmentConfig(Settings):
             raise ValueError("set either `factory` (with any `args`) or `tools`.")
         return self
 
-    @field_serializer("factory", "tools", when_used="json-unless-none")
-    def _as_text(self, value: Any) -> str | list[str]:
-        return [import_path(item) for item in value] if isinstance(value, list) else import_path(value)
-
 
 class AgentConfig(Settings):
     fn: Importable | None = None
@@ -50,7 +46,3 @@ class AgentConfig(Settings):
         if (self.fn is None) == (not self.command) or (self.command and self.args):
             raise ValueError("set either `fn` (with any `args`) or `command`.")
         return self
-
-    @field_serializer("fn", when_used="json-unless-none")
-    def _as_text(self, fn: Any) -> str:
-        return import_path(fn)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Literal
 
-from pydantic import Field, field_serializer, field_validator
+from pydantic import Field, field_validator
 
 from forge.errors import ConfigError, TrainingError
 from forge.rl.config import LossConfig
@@ -83,10 +83,6 @@ class ScheduleConfig(Settings):
     @classmethod
     def _known_schedule(cls, name: Importable) -> Importable:
         return check_name(name, "schedule", _SCHEDULES) if isinstance(name, str) else name
-
-    @field_serializer("name", when_used="json")
-    def _as_text(self, name: Importable) -> str:
-        return import_path(name)
 
 
 class ParallelismConfig(Settings):

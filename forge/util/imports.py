@@ -11,16 +11,20 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import quote, unquote
 
+from pydantic import PlainSerializer
 from pydantic.json_schema import SkipJsonSchema
 
 from forge.errors import ConfigError
 from forge.util.schema import suggest
 
-Importable = str | SkipJsonSchema[Callable[..., Any]]
-"""A setting that names the user's code. From Python it may be the function or class itself."""
+Importable = Annotated[
+    str | SkipJsonSchema[Callable[..., Any]],
+    PlainSerializer(lambda spec: import_path(spec), return_type=str, when_used="json"),
+]
+"""A setting that names the user's code. From Python it may be the function or class, and is saved by name."""
 
 _FILES = "_forge_files"  # the package of all files loaded by path, laid out like the file system
 

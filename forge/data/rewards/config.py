@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from forge.util.imports import Importable, check_name, import_path
 from forge.util.schema import Settings
@@ -50,7 +50,3 @@ class RewardConfig(Settings):
     @classmethod
     def _known(cls, fn: Any) -> Any:
         return fn if callable(fn) else check_name(str(fn), "reward", BUILT_IN)
-
-    @field_serializer("fn", when_used="json")
-    def _as_text(self, fn: Any) -> str:
-        return import_path(fn)
