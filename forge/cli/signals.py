@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from typing import Any, NoReturn, TypeVar
 
 from forge.util.logging import get_logger
-from forge.util.signals import STOP_SIGNALS, survive_closed_output
+from forge.util.signals import heeded_stop_signals, survive_closed_output
 
 T = TypeVar("T")
 
@@ -32,8 +32,7 @@ def _quit(number: int, _: object) -> NoReturn:
 def run_until_signalled(work: Coroutine[Any, Any, T]) -> T:
     """Run `work`, and cancel it at the first signal. A second Ctrl-C or SIGTERM ends the process at once."""
     received: list[signal.Signals] = []
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    handled = [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+    handled = heeded_stop_signals()
 
     async def supervise() -> T:
         loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)

@@ -42,6 +42,11 @@ def tower_weights(model: Any) -> set[str]:
     return {name for name, tensor in model.state_dict(keep_vars=True).items() if id(tensor) not in text}
 
 
+def tower_modules(model: Any) -> set[str]:
+    """The names of the modules that hold those weights."""
+    return {name.rpartition(".")[0] for name in tower_weights(model)}
+
+
 def _tensors(module: torch.nn.Module) -> Iterator[torch.Tensor]:
     yield from module.parameters()
     yield from module.buffers()

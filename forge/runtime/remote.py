@@ -18,7 +18,7 @@ from forge.runtime.base import Host, Procs
 from forge.runtime.monarch import MonarchRuntime, WorkerMesh, configure_monarch
 from forge.runtime.wire import unwrap
 from forge.util.logging import get_logger
-from forge.util.signals import STOP_SIGNALS
+from forge.util.signals import heeded_stop_signals
 from forge.util.tasks import timeout
 
 logger = get_logger(__name__)
@@ -53,8 +53,7 @@ def serve(address: str) -> None:
 
 def _exit_when_signalled() -> None:
     """End the worker at once on Ctrl-C. On other signals, let its ranks finish a save first."""
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    number = signal.sigwait(set(STOP_SIGNALS) - ({signal.SIGHUP} if under_nohup else set()))
+    number = signal.sigwait(heeded_stop_signals())
     deadline = time.monotonic() + (0 if number == signal.SIGINT else _SAVE_SECONDS)
     while psutil.Process().children() and time.monotonic() < deadline:
         time.sleep(0.1)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from forge.errors import CheckpointError
 from forge.models import checkpoint_folder
-from forge.models.families import tower_weights
+from forge.models.families import tower_modules
 from forge.models.files import flush
 from forge.training.engine import TrainingEngine
 from forge.training.export import check_export, describe_base, trained_weights
@@ -72,7 +72,7 @@ class Checkpointer:
             name: getattr(entry, "size", None) for name, entry in stored.items() if name.startswith("model.")
         }
         # Format 1 has adapters on a model's towers too. No text reaches those, so they never learnt anything.
-        towers = {name.rpartition(".")[0] for name in tower_weights(self._engine.model)}
+        towers = tower_modules(self._engine.model)
         idle = {f"model.{tower}.{half}" for tower in towers for half in ("lora_A", "lora_B")}
         for name in sorted((shapes.keys() - idle) | state.keys()):
             if name not in state or shapes.get(name) != state[name].shape:

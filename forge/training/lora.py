@@ -8,7 +8,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from forge.errors import ConfigError
-from forge.models.families import tower_weights
+from forge.models.families import tower_modules
 from forge.models.loading import building
 from forge.training.config import LoraConfig
 from forge.util.extras import import_extra
@@ -18,7 +18,7 @@ class Adapters:
     def __init__(self, model: Any, config: LoraConfig) -> None:
         """Freeze `model` and add the adapters in place."""
         peft = import_extra("peft", "lora")
-        towers = sorted({name.rpartition(".")[0] for name in tower_weights(model)})
+        towers = sorted(tower_modules(model))
         targets = config.target_modules
         if targets == "all-linear":  # in some families peft would add a mixture's experts
             linear = {name: m for name, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)}

@@ -22,6 +22,12 @@ STOP_SIGNALS = (
 )
 
 
+def heeded_stop_signals() -> list[signal.Signals]:
+    """Those that this process should act on: under nohup, a hangup is none."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+
+
 def ignore_stop_signals() -> None:
     """Make this process deaf to them. The processes that it starts can still be terminated."""
     # Python sets handlers only on the main thread, which belongs to the runtime. And children would inherit
