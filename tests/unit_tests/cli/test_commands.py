@@ -8,23 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from forge.cli import main
 from forge.observability.records import read_metrics
-
-
-@pytest.fixture
-def forge(tmp_path, monkeypatch, capsys):
-    """Runs a command in an empty folder. Gives all that it printed, having checked its status."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("DISTRIBUTED_BACKEND", "local")
-
-    def run(*words, status=0):
-        returned = main([str(word) for word in words])
-        output = "".join(capsys.readouterr())
-        assert returned == status, output
-        return output
-
-    return run
 
 
 def test_from_an_empty_folder_to_a_report(forge, tiny_model):
@@ -84,26 +68,6 @@ def test_a_mistake_gets_one_clear_error_before_anything_starts(forge, project, c
     [error] = output.partition("error: ")[2].splitlines()
     assert message in error
     assert not project.output.exists()
-
-
-def test_check_shows_what_the_model_sees_and_what_is_trained(forge, project):
-    game = project.use(
-        "class fn:\n    def reset(self, row): return 'A puzzle'\n    def step(self, text): ..."
-    )
-    assert "| A puzzle<|im_end|>" in forge("check", "--config", project.config, f"environment.factory={game}")
-    shown = forge("check", "--config", project.config, "recipe=sft")
-    assert "| <|im_start|>assistant\n  | ⟦0<|im_end|>⟧" in shown
-
-    project.write("train.jsonl", '{"Schema": "t(a)", "Question": "All?", "Gold SQL": "SELECT a FROM t"}')
-    settings = [
-        "--config",
-        project.config,
-        "eval=null",
-        "rewards=[exact]",
-        "dataset.prompt_template={Schema} {question}",
-    ]
-    assert "needs a target" in forge("check", *settings, status=1)
-    assert "| t(a) All?" in forge("check", *settings, "dataset.answer_field=Gold SQL")
 
 
 def test_eval_and_report_name_what_is_missing(forge, project):

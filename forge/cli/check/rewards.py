@@ -1,0 +1,211 @@
+"""Check the rollouts and rewards, by letting a stand-in for the model give right and wrong answers."""
+
+import contextlib
+import itertools
+import types
+from typing import Any
+
+from forge.cli.check.checklist import Checklist
+from forge.cli.check.rows import shuffled_tasks
+from forge.data.rewards.answers import accepted_answers
+from forge.errors import ConfigError, RewardError
+from forge.harness.plan import Plan
+from forge.harness.tasks import TaskSet
+from forge.observability.stopwatch import Stopwatch
+from forge.rollouts.agent import Agent
+from forge.rollouts.environment import MultiTurn
+from forge.rollouts.policy import Policy
+from forge.rollouts.sampler import SingleTurn
+from forge.types import Completion, Group, Row, Sample, Task
+from forge.util.tasks import together
+from forge.util.text import shorten
+
+_ROWS = 5
+_ROWS_FOR_WRONG_ANSWERS = 50
+_NO_ANSWER = "I don't know."
+# A reward may insist on a format, so each of the usual ones is tried until the right answer wins.
+_FORMATS = (
+    "{}",
+    "The answer is \\boxed{{{}}}.",
+    "Answer: {}",
+    "#### {}",
+    "<answer>{}</answer>",
+    "<think>\nLet me see.\n</think>\n<answer>{}</answer>",
+)
+
+
+async def check_rewards(plan: Plan, checklist: Checklist) -> list[Group]:
+    """Try each set that is sampled, and return the stand-in's groups for the datasets."""
+    groups, warnings = [], checklist.warnings
+    datasets = [tasks for tasks in plan.training if tasks.is_scored]
+    for tasks in datasets:
+        groups += await _Rehearsal(plan, tasks, checklist).run()
+    has_warned = checklist.warnings > warnings
+    for tasks, settings in zip(plan.held_out, plan.config.evaluations, strict=True):
+        # The same rewards are tried again only on another file, whose targets may be written differently.
+        is_repeat = _scoring(tasks) in map(_scoring, datasets) and (settings.fraction or has_warned)
+        if settings.has_rewards and not is_repeat:
+            await _Rehearsal(plan, tasks, checklist).run()
+    return groups
+
+
+def _scoring(tasks: TaskSet) -> tuple[Any, ...]:
+    return tasks.source.rewards, tasks.source.environment, tasks.source.agent
+
+
+class _Rehearsal:
+    """One set's trial. A group's samples give the right answer, another row's, and last of all none."""
+
+    def __init__(self, plan: Plan, tasks: TaskSet, checklist: Checklist) -> None:
+        self._tasks, self._checklist, self._pool = tasks, checklist, tasks.sampler.rewards
+        self._params = plan.config.policy.sampling_params.updated({"n": 1})
+        self._is_held_out = tasks in plan.held_out
+        self._name = " ".join(filter(None, ["eval" * self._is_held_out, tasks.source.name]))
+        rollout = tasks.rollout
+        self._kind = "agent" if isinstance(rollout, Agent) else "environment"
+        self._needs_services = isinstance(rollout, MultiTurn | Agent) and rollout.needs_services
+        self._rollout = SingleTurn(tasks.renderer) if self._needs_services else rollout
+        self._is_one_turn = isinstance(self._rollout, SingleTurn)
+        rows = (tasks.rows[index] for index in tasks.sample_indexes(_ROWS_FOR_WRONG_ANSWERS))
+        self._others = [answers[0] for row in rows if (answers := _right_answers(row))]
+
+    async def run(self) -> list[Group]:
+        drawn = itertools.islice(shuffled_tasks(self._tasks), _ROWS if self._is_one_turn else 1)
+        groups = await together(self._play(task, _FORMATS[0]) for task in drawn)
+        if self._needs_services:
+            self._show("episode", f"not played: the {self._kind} calls the run's services. Add --sample.")
+            for group in groups:
+                group.attempts[0].prompt_text = ""
+        elif not self._is_one_turn and not self._check_episode(groups[0]):
+            return groups
+        if self._pool.needs_services:
+            self._show("rewards", "not tried: they call the run's services. Add --sample.")
+        elif self._pool.names or (self._tasks.source.has_rewards and not self._needs_services):
+            return await self._compare_answers(groups)
+        return groups
+
+    def _check_episode(self, group: Group) -> bool:
+        """Show how an episode went, and return whether it has left anything to score."""
+        sample, source = group.attempts[0], group.task.row.source
+        failed = [each for each in group.attempts if each.stop_reason == "error"]
+        if not failed:
+            turns = sample.counts.get("turns", 0)
+            self._show(
+                "episode", f"{turns} turn(s) with a stand-in for the model, ending in {sample.stop_reason}"
+            )
+            return True
+        # An agent may fail only because no model wrote its reply. An environment has to take any.
+        if not failed[0].messages or (self._kind == "environment" and failed == group.attempts):
+            raise ConfigError(f"{source}: {failed[0].error}")
+        self._checklist.warn(
+            f"Given the reply {shorten(failed[0].messages[0]['content'], 40)}, an episode of {source} fails. "
+            f"{failed[0].error}. Such a sample is left out, so give a bad reply a low reward instead."
+        )
+        return False
+
+    async def _compare_answers(self, groups: list[Group]) -> list[Group]:
+        """Show the scores, in the format that suits the right answer best, and warn if it doesn't win."""
+        if not any(group.samples for group in groups):
+            raise RewardError(
+                f"The rewards fail on {groups[0].task.row.source}: {groups[0].attempts[0].error}"
+            )
+        answerable = sum(bool(group.attempts[1:]) for group in groups)
+        for form in _FORMATS[1:]:
+            if _wins(groups) < answerable:
+                other = await together(self._play(group.task, form) for group in groups)
+                groups = max(groups, other, key=_wins)
+        wins = _wins(groups)
+        is_told_apart = 2 * wins > answerable or not answerable
+        example = min(groups, key=lambda group: (not group.attempts[1:], _right_wins(group) != is_told_apart))
+        scores = [_describe(sample) for sample in example.attempts]
+        outcome = f"the right answer scores highest on {wins} of {answerable} row(s) tried"
+        if not answerable:
+            outcome = "no right answer is known, so only --sample can show that responses score differently"
+        self._show("rewards", outcome, *([] if self._is_held_out and is_told_apart else scores))
+
+        source = example.task.row.source
+        if failed := [(group, sample) for group in groups for sample in group.attempts if sample.error]:
+            group, sample = failed[0]
+            self._checklist.warn(
+                f"The response {shorten(sample.text, 40)} to {group.task.row.source} gets no reward. "
+                f"{sample.error}. Such a sample is left out, so give a bad response a low number instead."
+            )
+        if not is_told_apart and not self._needs_services:
+            right, *wrong = (sample.reward for sample in example.attempts)
+            is_worse = right is not None and any(reward is not None and reward > right for reward in wrong)
+            problem = (
+                "A wrong answer scores above the right one"
+                if is_worse
+                else "Right and wrong answers score alike"
+            )
+            self._checklist.warn(
+                f"{problem} on {source}, so the reward can't teach which is right. Check how it compares "
+                f"the response with the target, here {shorten(example.task.row.target, 40)}. If it has a "
+                "format of its own, or doesn't judge answers, --sample shows whether real responses differ."
+            )
+        return groups
+
+    async def _play(self, task: Task, form: str) -> Group:
+        """Make and score a task's group, with its answers in this format."""
+        right = _right_answers(task.row)
+        wrong = [answer for answer in self._others if answer not in right]
+        answers = [right[0], *wrong[-1:]] if right else []
+        samples = await together(self._reply(task, text) for text in [*map(form.format, answers), _NO_ANSWER])
+        if not self._pool.needs_services:
+            await self._pool.score(task.row, samples, 1, self._tasks.sampler.max_steps, task.seed)
+        return Group(task, samples)
+
+    async def _reply(self, task: Task, text: str) -> Sample:
+        service: Any = _StandIn(self._tasks.renderer.tokenizer, text)
+        [sample] = await self._rollout.sample(task, Policy(service, self._params, 1, False, Stopwatch()))
+        if isinstance(self._rollout, Agent):  # it may make its answer out of the model's, as by running it
+            sample.text = text
+        return sample
+
+    def _show(self, label: str, *lines: str) -> None:
+        self._checklist.show(label, *lines, dataset=self._name)
+
+
+class _StandIn:
+    """Takes the place of the generator service, and answers every call with the same text."""
+
+    def __init__(self, tokenizer: Any, text: str) -> None:
+        self._tokenizer, self._text = tokenizer, text
+        self.session, self.generate_batch = (
+            contextlib.nullcontext,
+            types.SimpleNamespace(route=self._generate),
+        )
+
+    async def _generate(self, requests: list[tuple[list[int], dict[str, Any]]]) -> list[list[Completion]]:
+        return [[self._complete(prompt_ids)] * params["n"] for prompt_ids, params in requests]
+
+    def _complete(self, prompt_ids: list[int]) -> Completion:
+        tokenizer, text = self._tokenizer, self._text
+        if tokenizer.decode(prompt_ids[-16:]).rstrip().endswith("<think>"):
+            text = "Let me see.\n</think>\n" + text.rpartition("</think>\n")[2]
+        ids = tokenizer.encode(text + (tokenizer.eos_token or ""), add_special_tokens=False, verbose=False)
+        return Completion(text, prompt_ids, ids, [-1.0] * len(ids), "stop")
+
+
+def _right_answers(row: Row) -> list[str]:
+    """None are known if the target is no answer, as when it holds the tests that a program must pass."""
+    try:
+        return accepted_answers(row.target)
+    except ValueError:
+        return []
+
+
+def _right_wins(group: Group) -> bool:
+    """Whether the first sample has a reward that no other reaches."""
+    right, *others = (sample.reward for sample in group.attempts)
+    return bool(others) and right is not None and all(other is None or other < right for other in others)
+
+
+def _wins(groups: list[Group]) -> int:
+    return sum(map(_right_wins, groups))
+
+
+def _describe(sample: Sample) -> str:
+    parts = ", ".join(f"{name} {value:g}" for name, value in sample.parts.items())
+    score = "no reward" if sample.reward is None else f"{sample.reward:g}"
+    return f"{shorten(sample.text, 40)} gets {score}" + f" ({parts})" * bool(parts)

@@ -1,0 +1,106 @@
+"""Check the rows: their lengths, whether evaluation prompts are trained on, and what the model is given."""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from forge.cli.check.checklist import Checklist
+from forge.harness.plan import Plan
+from forge.harness.tasks import TaskSet
+from forge.types import Episode, Group, Row, Task
+
+_MEASURED_ROWS = 2000
+
+
+def check_rows(plan: Plan, checklist: Checklist) -> int:
+    """Describe each set, and return the tokens in the longest row that is trained on."""
+    longest = max(_measure("data", tasks, checklist) for tasks in plan.training)
+    for tasks in plan.held_out:
+        _measure("eval", tasks, checklist)
+    _check_overlap(plan, checklist)
+    return longest
+
+
+def shuffled_tasks(tasks: TaskSet) -> Iterator[Task]:
+    """A set's usable rows, in the same random order each time."""
+    for index in np.random.RandomState(0).permutation(len(tasks.rows)):
+        if task := tasks.task(int(index), f"check/{index}", Counter()):
+            yield task
+
+
+def show_examples(plan: Plan, groups: list[Group], checklist: Checklist) -> None:
+    """Show a row of each dataset as the model meets it."""
+    for tasks in plan.training:
+        if tasks.layout == "prompt":
+            group = next(group for group in groups if plan.dataset_of(group.task) is tasks)
+            text = group.attempts[0].prompt_text or "(Unknown without the run's services.)"
+            checklist.quote(f"The model is given this for {group.task.row.source}:", text)
+        else:
+            task = next(shuffled_tasks(tasks))
+            texts = [_mark_trained_tokens(tasks, episode) for episode in tasks.tokenize(task.row)]
+            checklist.quote(f"Of {task.row.source}, the tokens between ⟦ and ⟧ are trained:", *texts)
+
+
+def _measure(label: str, tasks: TaskSet, checklist: Checklist) -> int:
+    """Show a set's columns and lengths, and return the greatest length."""
+    rows, indexes = tasks.rows, tasks.sample_indexes(_MEASURED_ROWS)
+    skipped: Counter[str] = Counter()
+    usable = [task for index in indexes if (task := tasks.task(index, index, skipped))]
+    lengths = sorted(tasks.length(task.row) or 0 for task in usable or [next(shuffled_tasks(tasks))])
+    if tasks.layout == "pair":
+        lines = [f"{len(rows):,} pairs"]
+    else:
+        prompt = repr(rows.prompt_field) if rows.prompt_field else "prompt_template"
+        last_turn = "the last message" if rows[0].target is not None else "no column"
+        target = repr(rows.answer_field) if rows.answer_field else last_turn
+        lines = [f"{len(rows):,} rows; prompt from {prompt}, target from {target}"]
+    what = "prompts" if tasks.layout == "prompt" else "rows"
+    lines.append(f"{what} have {lengths[len(lengths) // 2]} tokens (median), at most {lengths[-1]}")
+    for reason, words in (("too_long", "too long"), ("refused", "refused by the chat template")):
+        if skipped[reason]:
+            lines.append(f"{skipped[reason]:,} of {len(indexes):,} measured are {words}, and will be skipped")
+    checklist.show(label, *lines, dataset=tasks.source.name)
+    return lengths[-1]
+
+
+def _check_overlap(plan: Plan, checklist: Checklist) -> None:
+    """Warn of each evaluation set that shares prompts with any dataset."""
+    held_out = [
+        (tasks, [(_question(tasks, row), row.source) for row in tasks.rows]) for tasks in plan.held_out
+    ]
+    wanted = {question for _, rows in held_out for question, _ in rows}
+    trained: dict[str, str] = {}
+    for tasks in plan.training if wanted else ():
+        for row in tasks.rows:
+            if (question := _question(tasks, row)) in wanted:
+                trained.setdefault(question, row.source)
+    for tasks, rows in held_out:
+        if shared := [(source, trained[question]) for question, source in rows if question in trained]:
+            which = f" of '{tasks.source.name}'" if tasks.source.name else ""
+            checklist.warn(
+                f"{len(shared):,} of the {len(rows):,} evaluation prompts{which} also occur in training: "
+                f"{shared[0][0]} is {shared[0][1]}. The score will reward memorising them. "
+                "Take them out of the training rows, or hold rows out with eval.fraction."
+            )
+
+
+def _question(tasks: TaskSet, row: Row) -> str:
+    """What a row asks, whatever its letter case, its spacing, and whether it is text or messages."""
+    if tasks.source.environment and tasks.source.environment.factory:  # `reset` may use any column
+        return json.dumps(row.columns, sort_keys=True, default=str)
+    turns = [{"content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+    # Many conversations open alike, so the user's later turns count too.
+    turns = turns + [turn for turn in row.reply or () if turn["role"] == "user"]
+    return " ".join(word for turn in turns for word in str(turn["content"]).casefold().split())
+
+
+def _mark_trained_tokens(tasks: TaskSet, episode: Episode) -> str:
+    trained = [False] * len(episode.prompt_ids) + (episode.loss_mask or [True] * len(episode.token_ids))
+    pairs, text = zip(trained, episode.prompt_ids + episode.token_ids, strict=True), ""
+    for is_trained, stretch in itertools.groupby(pairs, key=lambda pair: pair[0]):
+        piece = tasks.renderer.tokenizer.decode([token for _, token in stretch])
+        text += f"⟦{piece}⟧" if is_trained else piece
+    return text
