@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from forge.cli.check.checklist import Checklist
-from forge.cli.check.rows import shuffled_tasks
+from forge.cli.check.rows import trial_tasks
 from forge.data.rewards.outcome import describe
 from forge.errors import ForgeError, TrainingError
 from forge.harness.plan import Plan
@@ -83,7 +83,7 @@ class _NoServices(dict[str, Any]):
 async def _check_recipe(plan: Plan, groups: list[Group], checklist: Checklist) -> list[Episode]:
     """Have the recipe make a batch, check it as the trainer would, and return it."""
     config, name = plan.config, import_path(plan.config.recipe)
-    tasks = [group.task for group in groups] or [next(shuffled_tasks(each)) for each in plan.training]
+    tasks = [group.task for group in groups] or [next(trial_tasks(each)) for each in plan.training]
     more, answers = itertools.cycle(tasks), itertools.cycle(groups)
 
     async def sample(tasks: list[Task], params: dict[str, Any], record: StepRecord) -> list[Group]:

@@ -6,7 +6,7 @@ import types
 from typing import Any
 
 from forge.cli.check.checklist import Checklist
-from forge.cli.check.rows import shuffled_tasks
+from forge.cli.check.rows import trial_tasks
 from forge.data.rewards.answers import accepted_answers
 from forge.errors import ConfigError, RewardError
 from forge.harness.plan import Plan
@@ -70,7 +70,7 @@ class _Rehearsal:
         self._others = [answers[0] for row in rows if (answers := _right_answers(row))]
 
     async def run(self) -> list[Group]:
-        drawn = itertools.islice(shuffled_tasks(self._tasks), _ROWS if self._is_one_turn else 1)
+        drawn = itertools.islice(trial_tasks(self._tasks), _ROWS if self._is_one_turn else 1)
         groups = await together(self._play(task, _FORMATS[0]) for task in drawn)
         if self._needs_services:
             self._show("episode", f"not played: the {self._kind} calls the run's services. Add --sample.")

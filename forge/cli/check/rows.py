@@ -24,9 +24,9 @@ def check_rows(plan: Plan, checklist: Checklist) -> int:
     return longest
 
 
-def shuffled_tasks(tasks: TaskSet) -> Iterator[Task]:
-    """A set's usable rows, in the same random order each time."""
-    for index in np.random.RandomState(0).permutation(len(tasks.rows)):
+def trial_tasks(tasks: TaskSet) -> Iterator[Task]:
+    """A set's usable rows: the first, which the user knows best, and the others in a fixed random order."""
+    for index in itertools.chain([0], 1 + np.random.RandomState(0).permutation(len(tasks.rows) - 1)):
         if task := tasks.task(int(index), f"check/{index}", Counter()):
             yield task
 
@@ -39,7 +39,7 @@ def show_examples(plan: Plan, groups: list[Group], checklist: Checklist) -> None
             text = group.attempts[0].prompt_text or "(Unknown without the run's services.)"
             checklist.quote(f"The model is given this for {group.task.row.source}:", text)
         else:
-            task = next(shuffled_tasks(tasks))
+            task = next(trial_tasks(tasks))
             texts = [_mark_trained_tokens(tasks, episode) for episode in tasks.tokenize(task.row)]
             checklist.quote(f"Of {task.row.source}, the tokens between ⟦ and ⟧ are trained:", *texts)
 
@@ -49,7 +49,7 @@ def _measure(label: str, tasks: TaskSet, checklist: Checklist) -> int:
     rows, indexes = tasks.rows, tasks.sample_indexes(_MEASURED_ROWS)
     skipped: Counter[str] = Counter()
     usable = [task for index in indexes if (task := tasks.task(index, index, skipped))]
-    lengths = sorted(tasks.length(task.row) or 0 for task in usable or [next(shuffled_tasks(tasks))])
+    lengths = sorted(tasks.length(task.row) or 0 for task in usable or [next(trial_tasks(tasks))])
     if tasks.layout == "pair":
         lines = [f"{len(rows):,} pairs"]
     else:

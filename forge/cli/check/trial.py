@@ -1,14 +1,18 @@
 """`--sample`: make and train on a small batch of each dataset with the real model, and keep nothing."""
 
+import asyncio
+import contextlib
 import itertools
+import statistics
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import psutil
 
 from forge.cli.check.checklist import Checklist
-from forge.cli.check.rows import shuffled_tasks
+from forge.cli.check.rows import trial_tasks
 from forge.data.rewards.pool import RewardPool
 from forge.errors import RewardError
 from forge.harness.estimate import estimate_memory
@@ -17,9 +21,11 @@ from forge.harness.recipe import Run, StepRecord
 from forge.harness.services import Services, open_services
 from forge.harness.tasks import TaskSet
 from forge.observability.progress import duration
+from forge.observability.stopwatch import Stopwatch
 from forge.observability.summaries import mean
 from forge.rollouts.policy import Policy
 from forge.types import Episode, Group, Task
+from forge.util.tasks import task_group
 from forge.util.text import shorten
 
 _TASKS, _TASKS_IN_LARGE_MIXTURE = 8, 4
@@ -38,25 +44,28 @@ class _Cost:
 
 async def try_on_the_model(plan: Plan, pools: list[RewardPool], longest: int, checklist: Checklist) -> None:
     """`longest` is the tokens in the longest row."""
-    config, began = plan.config, time.perf_counter()
+    config, watch, readings = plan.config, Stopwatch(), [0]
     print("\nLoading the model, to try a few rows. Nothing is saved.\n", flush=True)
-    async with open_services(config, plan.handles) as services:
-        await services.start(policy="policy" in plan.meshes, trainer=True)
-        starting, syncing = time.perf_counter() - began, 0.0
+    async with open_services(config, plan.handles) as services, task_group() as background:
+        reading = background.create_task(_keep_reading_memory(readings))
+        with watch("start"):
+            await services.start(policy="policy" in plan.meshes, trainer=True)
         for pool in pools:
             pool.services = services.shared
-        if "policy" in plan.meshes:
-            await services.trainer.push_weights.call(1)
-            await services.policy.update_weights.fanout(1)
-            syncing = time.perf_counter() - began - starting
+        if "policy" in plan.meshes:  # the trainer may start from other weights than the generators
+            with watch("sync"):
+                await services.trainer.push_weights.call(1)
+                await services.policy.update_weights.fanout(1)
         costs = [await _try_dataset(plan, services, tasks, checklist) for tasks in plan.training]
-    _show_time(plan, costs, starting, syncing, checklist)
+        reading.cancel()
+        readings.append(_memory_in_use())
+    _show_time(plan, costs, watch.take(), checklist)
     new_tokens = config.policy.sampling_params.max_tokens
-    _show_memory(plan, max(longest, *(cost.longest - new_tokens for cost in costs)), checklist)
+    _show_memory(plan, max(longest, *(cost.longest - new_tokens for cost in costs)), max(readings), checklist)
 
 
 async def _try_dataset(plan: Plan, services: Services, dataset: TaskSet, checklist: Checklist) -> _Cost:
-    config, record, drawn = plan.config, StepRecord(1), itertools.cycle(shuffled_tasks(dataset))
+    config, record, drawn = plan.config, StepRecord(1), itertools.cycle(trial_tasks(dataset))
 
     def take(count: int, record: StepRecord) -> list[Task]:
         return list(itertools.islice(drawn, count))
@@ -121,7 +130,8 @@ def _show_groups(
 
     if failed:
         checklist.warn(f"{len(failed)} of {len(samples)} samples{which} have no reward. {failed[0].error}")
-    if cut_off > len(samples) / 2:
+    # While enough groups have signal, a model soon learns to finish in time.
+    if cut_off == len(samples) or (cut_off > len(samples) / 2 and with_signal < len(groups) / 4):
         checklist.warn(
             f"Most samples{which} are cut off, so they are judged unfinished. Unless the model is to "
             "learn to be brief, raise policy.sampling_params.max_tokens."
@@ -135,35 +145,53 @@ def _show_groups(
         )
 
 
-def _show_time(plan: Plan, costs: list[_Cost], starting: float, syncing: float, checklist: Checklist) -> None:
-    config, meshes = plan.config, plan.meshes
+def _show_time(plan: Plan, costs: list[_Cost], seconds: dict[str, float], checklist: Checklist) -> None:
+    config = plan.config
     is_weighted = any(tasks.source.weight for tasks in plan.training)
     weights = [(t.source.weight or 1.0) if is_weighted else len(t.rows) for t in plan.training]
-    counts = [config.prompts_per_step * weight / sum(weights) for weight in weights]
-    making = sum(count * cost.making for count, cost in zip(counts, costs, strict=True))
-    training = sum(count * cost.training for count, cost in zip(counts, costs, strict=True))
-    training += syncing * (config.weight_sync and (plan.recipe.uses_policy or plan.recipe.layout == "prompt"))
-    # The two overlap only where they don't share processors.
-    places = {
-        (m.with_gpus and (m.gpu_group or n), m.hosts and n)
-        for n, m in meshes.items()
-        if n in ("policy", "trainer")
-    }
-    step = max(making, training) if config.max_policy_age and len(places) > 1 else making + training
+    making = config.prompts_per_step * statistics.fmean([cost.making for cost in costs], weights)
+    training = config.prompts_per_step * statistics.fmean([cost.training for cost in costs], weights)
+    if config.weight_sync and plan.recipe.layout == "prompt":
+        training += seconds["seconds/sync"]
+    # Sampling and training gain from overlapping only on separate processors.
+    policy, trainer = config.meshes["policy"], config.meshes["trainer"]
+    share_gpus = policy.gpu_group and policy.gpu_group == trainer.gpu_group
+    are_apart = policy.hosts or trainer.hosts or ((policy.with_gpus or trainer.with_gpus) and not share_gpus)
+    overlap = are_apart and config.max_policy_age and plan.recipe.layout == "prompt"
+    step = max(making, training) if overlap else making + training
+    total = duration(seconds["seconds/start"] + step * config.steps)
     checklist.show(
         "time",
-        f"about {duration(starting + step * config.steps)} for {config.steps:,} steps of {step:.1f} s, "
-        "without evaluations and checkpoints",
-        "(scaled from this trial: larger batches take less for each row, and longer answers more)",
+        f"about {total} for {config.steps:,} steps of {step:.1f} s, without evaluations and checkpoints",
+        "scaled from this trial; larger batches take less for each row, and longer answers more",
     )
 
 
-def _show_memory(plan: Plan, longest: int, checklist: Checklist) -> None:
-    sizes, totals = estimate_memory(plan.config, longest), {"CPU": 0.0, "GPU": 0.0}
+def _show_memory(plan: Plan, longest: int, measured: int, checklist: Checklist) -> None:
+    sizes, totals = estimate_memory(plan.config, longest), {"main": 0.0, "GPU": 0.0}
     for name, mesh in plan.meshes.items():
-        totals["GPU" if mesh.with_gpus else "CPU"] += sizes.get(name, 0) * mesh.num_replicas * mesh.world_size
-    amounts = " and ".join(f"{size / 1e9:.1f} GB on {place}s" for place, size in totals.items() if size)
-    left_out = ", ".join(
-        ["the driver", "the kept weight versions", *(n for n in plan.meshes if n not in sizes)]
+        totals["GPU" if mesh.with_gpus else "main"] += (
+            sizes.get(name, 0) * mesh.num_replicas * mesh.world_size
+        )
+    amounts = " and ".join(f"{size / 1e9:.1f} GB of {kind} memory" for kind, size in totals.items() if size)
+    estimated = ", ".join(name for name in plan.meshes if name in sizes)
+    checklist.show(
+        "memory",
+        f"about {amounts} with the longest row ({estimated})",
+        f"all of this trial's processes on this host peaked at {measured / 1e9:.1f} GB of main memory",
     )
-    checklist.show("memory", f"about {amounts} at the peak, without {left_out}")
+
+
+async def _keep_reading_memory(readings: list[int]) -> None:
+    while True:
+        readings.append(await asyncio.to_thread(_memory_in_use))
+        await asyncio.sleep(1)
+
+
+def _memory_in_use() -> int:
+    """The bytes that this process and its descendants hold. On Linux, what they share counts once."""
+    total, driver = 0, psutil.Process()
+    for process in (driver, *driver.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss
+    return total
