@@ -1,89 +1,223 @@
 """The manual is true: its examples run, its links resolve, and its references are up to date."""
 
+import argparse
 import ast
 import asyncio
+import contextlib
 import inspect
+import io
 import itertools
 import re
+import runpy
 import shlex
+import socket
 import subprocess
+import sys
+import threading
+import time
+import tomllib
 import types
 from pathlib import Path
 
+import openai
 import pytest
 from omegaconf import OmegaConf
 
-from forge.cli import main, parse_arguments
+from forge import cli
+from forge.cli import build_parser, main, parse_arguments, serve
 from forge.data.columns import ANSWER_FIELDS, PROMPT_FIELDS
+from forge.harness.config import RunConfig
 from forge.recipes.config import read_config
 from tests.references import PAGES
 from tests.surface import ROOT
 
-MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+COMMAND = re.compile(r"(\w+=\S+ )*(forge|make|python|pip|pytest) ")
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL = ["steps=2", "eval.limit=4", "prompts_per_step=2", "group_size=2"]
+# What matches is only validated, like benchmarks and the commands of make, pip and pytest.
+OUT_OF_REACH = re.compile(
+    r"with_gpus|qwen3_\w+\.yaml"  # a GPU
+    r"|hosts|DISTRIBUTED_BACKEND=ray|^forge worker"  # a cluster
+    r"|Qwen/"  # a large model
+    r"|--self-test"  # takes minutes; cli/test_self_test.py runs it
+)
 
 each_page = pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
 
 
 class Reader:
-    """Follows a page in a folder that `forge init` has filled, with a tiny model for the real one."""
+    """Follows a page in a folder that `forge init` has filled, where a tiny model has the real name."""
 
-    def __init__(self, model):
-        self.model = model
-        self.small = [f"model={model}", "steps=2", "eval.limit=4", "prompts_per_step=2"]
+    def __init__(self, model, monkeypatch, stack):
+        self.monkeypatch, self.stack = monkeypatch, stack
         self.notebook = types.ModuleType("__main__")
+        self.unused_files = set()
         main(["init"])
-        Path("config.yaml").write_text(Path("config.yaml").read_text().replace(REAL_MODEL, model))
+        Path(REAL_MODEL).parent.mkdir()
+        Path(REAL_MODEL).symlink_to(model)
+        for folder in ("apps", "benchmarks", "tests"):
+            Path(folder).symlink_to(ROOT / folder)
+
+    def follow(self, page):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        text = re.sub(r"\b8000\b", str(self.port), page.read_text())
+        for language, source in BLOCK.findall(text):
+            self.unused_files = {name for name in self.unused_files if name not in source}
+            getattr(self, language)(source)
+        prose = BLOCK.sub("", text)
+        assert "```" not in prose, "A block is indented, or isn't closed."
+        for span in re.findall(r"`([^`]+)`", prose):
+            if COMMAND.match(span):
+                self.mention(span)
+            elif is_yaml(span) and (used := {name for name in self.unused_files if name in span}):
+                self.unused_files -= used
+                self.yaml(span)
+        assert not self.unused_files
 
     def python(self, source):
         if named := re.match(r"# (\w+\.py)\n", source):
             Path(named[1]).write_text(source)
+            self.unused_files.add(named[1])
             return
-        code = compile(
-            source.replace(REAL_MODEL, self.model), "<docs>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        )
+        code = compile(source, "<docs>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
         if inspect.iscoroutine(running := eval(code, vars(self.notebook))):
             asyncio.run(running)
 
     def yaml(self, source):
-        base, example = (
-            OmegaConf.load("config.yaml"),
-            OmegaConf.create(source.replace(REAL_MODEL, self.model)),
-        )
+        base, example = OmegaConf.load("config.yaml"), OmegaConf.create(source)
         if OmegaConf.is_list(example.get("dataset")):
             del base["dataset"]
         OmegaConf.save(OmegaConf.merge(base, example), "example.yaml")
         read_config("example.yaml")
-        if "hosts" not in source and "with_gpus" not in source:
-            output = f"output_dir=outputs/{hash(source)}"
-            assert main(["run", "--config", "example.yaml", *self.small, output]) == 0
+        if not OUT_OF_REACH.search(source):
+            assert self.forge(["run", "--config", "example.yaml", f"output_dir=outputs/{hash(source)}"]) == 0
 
     def sh(self, source):
         for line in source.splitlines():
-            words = shlex.split(line.replace(REAL_MODEL, self.model), comments=True)
-            program, *arguments = itertools.dropwhile(lambda word: "=" in word, words)
-            if program == "forge" and (program != words[0] or arguments[0] == "worker"):
-                parse_arguments(arguments)
-            elif program == "forge":
-                assert main([*arguments, *self.small * (arguments[0] in ("run", "check"))]) == 0
-            elif program == "make":
-                subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True)
+            program, *arguments = words_of(line)
+            if program == "forge" and not OUT_OF_REACH.search(line):
+                assert self.forge(arguments) == 0
+            elif program == "python" and arguments[0] == "-m" and arguments[1].startswith("apps."):
+                with self.monkeypatch.context() as patch:
+                    patch.setattr(cli, "main", self.forge)
+                    patch.setattr(sys, "argv", arguments[1:])
+                    runpy.run_module(arguments[1], run_name="__main__")
             else:
-                paths = [word for word in arguments if word.endswith((".py", ".yaml"))]
-                assert program in ("python", "pytest") and all((ROOT / path).exists() for path in paths)
+                validate(program, arguments)
 
     def text(self, source):
-        """A drawing, or a command's output."""
+        """A drawing or a command's output is left alone, but nothing may hide among them."""
+        if COMMAND.match(source):
+            self.sh(source)
+        elif is_yaml(source):
+            self.yaml(source)
+
+    def mention(self, span):
+        """A command in a sentence may have placeholders, or lack its arguments."""
+        program, *arguments = words_of(span)
+        if program != "forge":
+            return validate(program, arguments)
+        [commands] = (action for action in build_parser()._actions if action.dest == "command")
+        usage = commands.choices[arguments[0]].format_help()
+        assert set(re.findall(r"--[\w-]+", span)) <= set(re.findall(r"--[\w-]+", usage)), span
+
+    def forge(self, arguments):
+        command, args = arguments[0], parse_arguments(arguments)
+        if (
+            command in ("serve", "chat")
+            and args.model == "outputs/arithmetic"
+            and not Path(args.model).exists()
+        ):
+            self.forge(["run"])  # the quickstart's model
+        if command == "serve":
+            return self.serve(args)
+        self.monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+        return main(
+            [*arguments, *SMALL * (command in ("run", "check")), *["eval.limit=4"] * (command == "eval")]
+        )
+
+    def serve(self, args):
+        """Leave the server running until the page ends, as if in another terminal."""
+        loop = asyncio.new_event_loop()
+        self.monkeypatch.setattr(serve, "run_until_signalled", loop.create_task)
+        serve.run(args)
+        [serving] = asyncio.all_tasks(loop)
+        thread = threading.Thread(target=loop.run_until_complete, args=[asyncio.wait([serving])])
+        thread.start()
+        self.stack.callback(loop.close)
+        self.stack.callback(thread.join)
+        self.stack.callback(loop.call_soon_threadsafe, serving.cancel)
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=args.api_key)
+        while True:
+            assert not serving.done(), serving.result()
+            with contextlib.suppress(openai.APIConnectionError):
+                assert client.models.list().data
+                return 0
+            time.sleep(0.1)
+
+
+def words_of(line):
+    """A command's words, without the variables before it."""
+    return list(itertools.dropwhile(lambda word: "=" in word, shlex.split(line, comments=True)))
+
+
+def is_yaml(source):
+    return source.partition(":")[0] in RunConfig.model_fields
+
+
+def validate(program, arguments):
+    """Check a command's files, flags and settings without running it."""
+    if program == "forge":
+        args = parse_arguments(arguments)
+        if arguments[0] in ("run", "check"):
+            read_config(args.config, args.overrides)
+    elif program == "make":
+        recipe = subprocess.check_output(["make", "--dry-run", *arguments], cwd=ROOT, text=True)
+        for line in re.findall(r"^\S*/bin/(forge .*|python benchmarks/.*)", recipe, re.MULTILINE):
+            program, *arguments = words_of(line)
+            validate(program, arguments)
+    elif program == "pip":
+        extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+        assert arguments[0] == "install" and set(re.findall(r"\[(\w+)\]", str(arguments[1:]))) <= set(extras)
+    elif program == "pytest":
+        assert all(Path(word).exists() for word in arguments if "/" in word)
+    else:
+        assert program == "python"
+        validate_script(
+            *([f"{arguments[1].replace('.', '/')}.py", *arguments[2:]] if arguments[0] == "-m" else arguments)
+        )
+
+
+def validate_script(path, *arguments):
+    """Import a script and, if it has a parser, run it as far as that."""
+    parse = argparse.ArgumentParser.parse_args
+
+    class Parsed(Exception):
+        pass
+
+    def parse_and_stop(parser):
+        raise Parsed(parse(parser, arguments))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(path).resolve().parent)
+        patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+        if "parse_args()" in Path(path).read_text():
+            with pytest.raises(Parsed):
+                runpy.run_path(path, run_name="__main__")
+        else:
+            runpy.run_path(path)
+            assert not any(word.startswith("-") for word in arguments)
 
 
 @each_page
 def test_the_examples_run(page, tmp_path, monkeypatch, tiny_model):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DISTRIBUTED_BACKEND", "local")
-    reader = Reader(tiny_model(max_position_embeddings=1024))
-    for language, source in BLOCK.findall(page.read_text()):
-        getattr(reader, language)(source)
+    with contextlib.ExitStack() as stack:
+        Reader(tiny_model(max_position_embeddings=1024), monkeypatch, stack).follow(page)
 
 
 def anchors(page):
@@ -96,7 +230,7 @@ def test_the_links_resolve(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
-    assert page.name == "README.md" or f"(docs/{page.name})" in MANUAL[0].read_text()
+    assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in MANUAL[0].read_text()
 
 
 def test_the_references_are_up_to_date():
