@@ -1,8 +1,11 @@
 """Both ways to install, each into a clean environment outside the checkout."""
 
+import re
+import signal
 import subprocess
 import sys
 
+import openai
 import pytest
 
 from forge.observability.records import read_metrics
@@ -16,8 +19,9 @@ def pip(python, *arguments):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_quickstart_runs_from_a_plain_install(tmp_path, source):
+def test_a_plain_install_trains_and_serves(tmp_path, monkeypatch, source):
     """Both hold the last commit, so uncommitted work isn't tested."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # it could lead back to the checkout
     target, python = f"git+file://{ROOT}", tmp_path / "env/bin/python"
     if source == "wheel":
         pip(sys.executable, "wheel", "--no-deps", "--wheel-dir", tmp_path, target)
@@ -38,4 +42,20 @@ def test_the_quickstart_runs_from_a_plain_install(tmp_path, source):
     assert [line["step"] for line in read_metrics(tmp_path / "outputs/arithmetic")] == [0, 1, 1]
     assert (tmp_path / "outputs/arithmetic/model/model.safetensors").exists()
     forge("report", "outputs/arithmetic")
-    forge("init", "mine")
+
+    forge("init")
+    brief = ["steps=1", "prompts_per_step=2", "eval=null", "trainer.checkpoint.enable=false"]
+    forge("run", "--config", "config.yaml", "recipe=sft", "rewards=[]", *brief)
+    assert read_metrics(tmp_path / "outputs/run")[0]["loss"] > 0
+
+    command = [python.with_name("forge"), "serve", "outputs/run", "--port", "0", "--api-key", "key"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            client = openai.OpenAI(base_url=re.search(r"http\S+", server.stdout.readline())[0], api_key="key")
+            question = {"role": "user", "content": "What is 2 + 2?"}
+            reply = client.chat.completions.create(
+                model="m", messages=[question], max_tokens=8, temperature=0
+            )
+        finally:
+            server.terminate()
+    assert reply.choices[0].message.content and server.returncode == 128 + signal.SIGTERM

@@ -44,7 +44,7 @@ OUT_OF_REACH = re.compile(
     r"|--self-test"  # takes minutes; cli/test_self_test.py runs it
 )
 
-each_page = pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+SLOW_PAGES = ["sft-to-serving.md"]
 
 
 class Reader:
@@ -212,7 +212,9 @@ def validate_script(path, *arguments):
             assert not any(word.startswith("-") for word in arguments)
 
 
-@each_page
+@pytest.mark.parametrize(
+    "page", [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.name in SLOW_PAGES)) for p in MANUAL]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch, tiny_model):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DISTRIBUTED_BACKEND", "local")
@@ -225,7 +227,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@each_page
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
 def test_the_links_resolve(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
         target = page.parent / path if path else page
