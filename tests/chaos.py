@@ -25,9 +25,15 @@ PATIENCE = 180  # any call that takes longer has hung
 
 
 class SlowToSwap(Generator):
-    """Lingers in each update, at a moment that a fault can be aimed at."""
+    """Lingers in each update, and in some starts, so that a fault can be aimed at them."""
 
     swapping = False
+
+    def __init__(self, plans, engine_args):
+        super().__init__(engine_args=engine_args)
+        faults_left = plans[self._place.replica][self._place.incarnation :]
+        if self._place.incarnation and faults_left and faults_left[0][1] == "starting":
+            time.sleep(10)
 
     @endpoint
     async def update_weights(self, version):
@@ -53,15 +59,16 @@ class Chaos:
     async def run(self, faults):
         options = {"num_replicas": 2, "hang_timeout": HANG_TIMEOUT, "max_restarts": 10 * faults}
         args = {"model": self.folders[0], "dtype": "float32"}
+        plans = self.plan(faults)
         try:
             self.policy, self.trainer = await asyncio.gather(
-                SlowToSwap.options(**options).as_service(engine_args=args),
+                SlowToSwap.options(**options).as_service(plans, engine_args=args),
                 OpenTrainer.as_actor(self.folders[0], dtype="float32", keep_versions=3),
             )
             async with task_group() as tasks:
                 for work in (self.sample(), self.sample(), self.update()):
                     tasks.create_task(work)
-                await self.strike(faults)
+                await together(self.harass(index, plan) for index, plan in enumerate(plans))
                 self.over = True
         finally:
             await shutdown()
@@ -96,12 +103,12 @@ class Chaos:
             self.counts["updates"] += 1
             await asyncio.sleep(self.rng.random())
 
-    async def strike(self, faults):
-        """Both replicas are struck on their own clocks, so at times the service has none left."""
+    def plan(self, faults):
+        """Each replica's faults. They come on its own clock, so at times the service has none left."""
         kinds = list(itertools.product([signal.SIGKILL, signal.SIGSTOP], MOMENTS))
         plan = (kinds * faults)[:faults]
         self.rng.shuffle(plan)
-        await together(self.harass(index, plan[index::2]) for index in range(2))
+        return [plan[index::2] for index in range(2)]
 
     async def harass(self, index, plan):
         async def replica_once(condition):

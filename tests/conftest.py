@@ -2,6 +2,8 @@ import functools
 
 import pytest
 
+from forge.actors._preload import model_fork_server
+from forge.controller.options import Options
 from forge.controller.provisioner import shutdown
 from tests.tiny import save_tiny_model
 
@@ -17,6 +19,13 @@ def pytest_runtest_setup(item):
 
         if torch.cuda.device_count() < (count := marker.kwargs.get("count", 1)):
             pytest.skip(f"needs {count} CUDA device(s)")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_fork_server():
+    """Keep the model actors' fork server from one test to the next, so that torch is imported once."""
+    with model_fork_server(Options()):
+        yield
 
 
 @pytest.fixture(scope="session")

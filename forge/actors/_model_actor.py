@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from forge.actors._preload import model_fork_server
 from forge.controller import ForgeActor
 from forge.controller.options import Options
 from forge.runtime.base import visible_gpus
@@ -22,6 +23,8 @@ _SHARES_GPU = "_FORGE_SHARES_GPU"
 
 
 class ModelActor(ForgeActor):
+    _fork_server = staticmethod(model_fork_server)
+
     @classmethod
     def _check_options(cls, options: Options) -> None:
         if options.with_gpus:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from forge.controller.options import Options
 from forge.controller.service.service import Service
 from forge.errors import ConfigError
 from forge.runtime import DistGlobalInfo, DistRankInfo
+from forge.runtime.fork_server import ForkServer
 from forge.runtime.loop import submit
 from forge.runtime.ranks import Place
 from forge.util.pickling import dumps
@@ -66,6 +67,11 @@ class ForgeActor:
     async def _deployment(cls, options: Options, arguments: dict[str, Any]) -> AsyncIterator[dict[str, str]]:
         """Entered before any process starts, left after the last stops. Yields more environment variables."""
         yield {}
+
+    @classmethod
+    def _fork_server(cls, options: Options) -> AbstractContextManager[ForkServer | None]:
+        """Entered around the deployment. Gives the server that the ranks are forked from, if they are."""
+        return nullcontext()
 
     @classmethod
     def tensor_parallel_size(cls, arguments: dict[str, Any]) -> int:
@@ -138,7 +144,8 @@ class Launch:
         arguments = _by_name(cls, args, kwargs)
         cls._check_options(self.options)
         service = Service(cls, self.options, cls.tensor_parallel_size(arguments), supervised)
-        await submit(service.start(dumps((args, kwargs)), cls._deployment(self.options, arguments)))
+        deployment = cls._deployment(self.options, arguments)
+        await submit(service.start(dumps((args, kwargs)), cls._fork_server(self.options), deployment))
         return service
 
 

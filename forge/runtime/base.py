@@ -8,6 +8,7 @@ import subprocess
 from abc import ABC, abstractmethod
 from typing import Any
 
+from forge.runtime.fork_server import ForkServer
 from forge.runtime.wire import Reply
 
 
@@ -40,6 +41,10 @@ class Host(ABC):
     @abstractmethod
     async def spawn(self, procs: int, env: dict[str, str]) -> Procs:
         """Start processes, with `env` set from their launch where the runtime can do that."""
+
+    async def fork(self, procs: int, env: dict[str, str], server: ForkServer) -> Procs:
+        """`spawn`, but from a fork server where the runtime can do that."""
+        return await self.spawn(procs, env)
 
     async def reachable(self) -> bool:
         return True

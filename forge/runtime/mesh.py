@@ -13,6 +13,7 @@ from typing import Any
 from forge.errors import ReplicaDiedError, ServiceUnavailableError
 from forge.runtime.base import Host, Procs
 from forge.runtime.cluster import driver_address, job_has_several_hosts, runtime_name
+from forge.runtime.fork_server import ForkServer
 from forge.runtime.lifeline import Lifelines
 from forge.runtime.loop import in_background
 from forge.runtime.ranks import Place
@@ -46,6 +47,7 @@ class Blueprint:
     env: dict[str, str]
     given: dict[str, Any] = field(default_factory=dict)
     """Attributes that the actor has before its constructor runs."""
+    fork_server: ForkServer | None = None
 
 
 @dataclass(eq=False)
@@ -98,8 +100,9 @@ class Mesh:
         env = {key: value for key, value in os.environ.items() if key.startswith(_FORWARDED)}
         env |= {"DISTRIBUTED_BACKEND": runtime_name(), **blueprint.env}
         try:
-            async with tasks.timeout(_LAUNCH_SECONDS):
-                await self._launch([host for host, _ in hosts], procs, env)
+            # A fork waits for its server's imports, which only the deadline of the whole start bounds.
+            async with tasks.timeout(None if blueprint.fork_server else _LAUNCH_SECONDS):
+                await self._launch([host for host, _ in hosts], procs, env, blueprint.fork_server)
         except TimeoutError:
             self.fail(f"got no process on {', '.join(self.hosts)} within {_LAUNCH_SECONDS} s")
 
@@ -182,9 +185,11 @@ class Mesh:
             await self._lifelines.cut()
         await asyncio.gather(*(group.stop() for group in self._groups))
 
-    async def _launch(self, hosts: list[Host], procs: int, env: dict[str, str]) -> None:
+    async def _launch(
+        self, hosts: list[Host], procs: int, env: dict[str, str], server: ForkServer | None
+    ) -> None:
         for host in hosts:
-            group = await host.spawn(procs, env)
+            group = await (host.fork(procs, env, server) if server else host.spawn(procs, env))
             self._groups.append(group)
             self._ranks += [(group, index, itertools.count()) for index in range(procs)]
         self._lifelines = Lifelines(len(self._ranks), self.hang_timeout, self._on_death, self._on_silence)

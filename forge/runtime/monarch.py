@@ -15,6 +15,7 @@ import monarch.actor
 from monarch.actor import Actor, Channel, ProcMesh, default_bootstrap_cmd, endpoint, this_host
 
 from forge.runtime.base import Host, Procs, Runtime
+from forge.runtime.fork_server import ForkServer
 from forge.runtime.loop import in_background
 from forge.runtime.monarch_internals import reread_environment
 from forge.runtime.wire import Reply, failure
@@ -62,7 +63,15 @@ class MonarchRuntime(Runtime):
 
 class _ThisHost(Host):
     async def spawn(self, procs: int, env: dict[str, str]) -> Procs:
+        return self._launch(procs, default_bootstrap_cmd().with_env(env))
+
+    async def fork(self, procs: int, env: dict[str, str], server: ForkServer) -> Procs:
         command = default_bootstrap_cmd().with_env(env)
+        _, module = command.args  # it is `python -m MODULE`
+        command.program, *command.args = server.command(module)
+        return self._launch(procs, command)
+
+    def _launch(self, procs: int, command: Any) -> Procs:
         return WorkerMesh(this_host().spawn_procs({"procs": procs}, name="forge", bootstrap_command=command))
 
 

@@ -22,6 +22,7 @@ from forge.controller.service.router import Router, Session
 from forge.controller.service.state import State
 from forge.errors import ConfigError, ReplicaDiedError, ServiceUnavailableError
 from forge.runtime import cluster
+from forge.runtime.fork_server import ForkServer
 from forge.runtime.loop import Stream, control_loop, shielded
 from forge.runtime.mesh import Blueprint
 from forge.types import LauncherConfig
@@ -111,7 +112,10 @@ class Service:
         return ", ".join(replica.state for replica in self.replicas) or "stopped"
 
     async def start(
-        self, arguments: bytes, deployment: contextlib.AbstractAsyncContextManager[dict[str, str]]
+        self,
+        arguments: bytes,
+        fork_server: contextlib.AbstractContextManager[ForkServer | None],
+        deployment: contextlib.AbstractAsyncContextManager[dict[str, str]],
     ) -> None:
         options, tp_size = self.options, self.info.tp_size
         check_placement({self.name: options})
@@ -119,6 +123,8 @@ class Service:
         running.add(self)
         try:
             async with self._scaling:
+                if server := self._deployment.enter_context(fork_server):
+                    server.start()  # it imports while the model downloads and the store opens
                 env = await self._deployment.enter_async_context(deployment)
                 loans = self._resources.loans(self.replicas)
                 given = {name: await self._deployment.enter_async_context(loans[name]) for name in loans}
@@ -131,7 +137,7 @@ class Service:
                 self.name,
                 options,
                 self._supervised,
-                Blueprint(self._actor_class, arguments, options.procs, tp_size, env, given),
+                Blueprint(self._actor_class, arguments, options.procs, tp_size, env, given, server),
                 self._state.replayed_on,
                 self._router.on_state_change,
             )
