@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import ssl
 import sys
 import tempfile
 from pathlib import Path
@@ -11,14 +10,11 @@ import openai
 import psutil
 
 AGENTS, CALLS, TOOL_SECONDS = 256, 4, 1.0
-TLS = ssl.create_default_context()
 
 
-async def solve(prompt: str, base_url: str, api_key: str, share_tls: bool) -> None:
+async def solve(prompt: str, base_url: str, api_key: str) -> None:
     messages = [{"role": "user", "content": prompt}]
-    # A new client may load every trusted certificate, even for plain HTTP. That costs more than its calls.
-    http = openai.DefaultAsyncHttpxClient(verify=TLS) if share_tls else None
-    async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=http) as client:
+    async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
         for _ in range(CALLS):
             reply = await client.chat.completions.create(model="policy", messages=messages)
             await asyncio.sleep(TOOL_SECONDS)
@@ -30,7 +26,7 @@ def cpu_seconds() -> dict[int, float]:
     return {process.pid: sum(process.cpu_times()[:2]) for process in [own, *own.children(recursive=True)]}
 
 
-async def measure(model: str, max_tokens: int, rounds: int, share_tls: bool) -> None:
+async def measure(model: str, max_tokens: int, rounds: int) -> None:
     # The agents' process imports this file too, and needs none of these.
     from common import median_seconds
 
@@ -65,7 +61,7 @@ async def measure(model: str, max_tokens: int, rounds: int, share_tls: bool) -> 
         for call in prompts:
             await service.generate_batch.route([(ids, params.model_dump() | {"n": 1}) for ids in call])
 
-    config = AgentConfig(fn=f"{__file__}:solve", args={"share_tls": share_tls})
+    config = AgentConfig(fn=f"{__file__}:solve")
     async with Agent(config, Renderer(load_tokenizer(model)), 2048, {}) as agent:
         await with_agents()
         before = cpu_seconds()
@@ -84,14 +80,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--max-tokens", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--own-tls", action="store_true", help="each client makes its own TLS context")
     args = parser.parse_args()
     sys.path.append(str(Path(__file__).resolve().parents[1]))
     from tests.tiny import save_tiny_model
 
     with tempfile.TemporaryDirectory() as folder:
         model = save_tiny_model(folder, max_position_embeddings=2048)
-        asyncio.run(measure(model, args.max_tokens, args.rounds, not args.own_tls))
+        asyncio.run(measure(model, args.max_tokens, args.rounds))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ _BLOCKED_SECONDS = 10.0
 _FROZEN_SECONDS = 60.0
 _MAX_REPLY_BYTES = 2**26
 _MAX_WORKERS = 8
+_AGENTS_PER_WORKER = 64  # more threads than this spend their time handing each other the interpreter's lock
 
 
 class AgentFailedError(Exception):
@@ -67,8 +68,10 @@ class AgentPool:
                         self._workers.remove(worker)
 
     def _choose(self) -> "_Worker":
+        """The least busy shared worker, or a new one if a core is free or all of them are crowded."""
         usable = [worker for worker in self._workers if worker.takes_more]
-        if len(usable) < self._size and all(worker.load for worker in usable):
+        full = 1 if len(usable) < self._size else _AGENTS_PER_WORKER
+        if len(usable) < _MAX_WORKERS and all(worker.load >= full for worker in usable):
             return self._add(shared=True)
         return min(usable, key=lambda worker: worker.load)
 
@@ -95,7 +98,7 @@ class _Worker:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=_without_proxy_for_loopback(),
-                start_new_session=True,
+                process_group=0,  # a session of its own would be scheduled apart from the run
             )
         self._writer: asyncio.StreamWriter | None = None
         self._listener: asyncio.Task[None] | None = None

@@ -24,6 +24,7 @@ from typing import IO, Any
 import psutil
 
 from forge.data.rewards.outcome import describe, finite
+from forge.rollouts.certificates import load_certificates_lazily
 from forge.runtime.guard import start_guard
 from forge.types import Row
 from forge.util.imports import import_object
@@ -119,6 +120,7 @@ class _AgentThread(threading.Thread):
 def serve() -> None:
     """Be a worker: carry out the driver's orders until it ends."""
     ignore_stop_signals()
+    load_certificates_lazily()
     descriptor = int(sys.argv[1])
     del sys.argv[1:]  # an agent's file may parse them
     os.set_inheritable(descriptor, False)
