@@ -41,14 +41,13 @@ class Recorder(Model):
         super().__init__("policy", parser, context, defaults, generate)
         self.failure: Exception | None = None
         """An error that was not the agent's fault."""
-        self.refusal: str | None = None
+        self.refusal: ApiError | None = None
         """Why the last call was refused, if it was."""
         self._sample_seed = seed
         self._turns: list[_Turn] = []
         self._answers: list[list[Choice]] = []
         self._draws: Counter[int] = Counter()
         self._counts: Counter[str] = Counter(turns=0)
-        self._ran_out_of_context = False
         self._handlers: set[asyncio.Task[Any] | None] = set()
 
     async def answer(self, request: Request, is_retry: bool = False) -> list[Choice]:
@@ -57,17 +56,13 @@ class Recorder(Model):
         self._handlers.add(handler := asyncio.current_task())
         try:
             choices = await super().answer(request)
-        except (ApiError, ConfigError, DataError) as error:
-            self._counts["refused_calls"] += 1
-            self.refusal = str(error)
-            self._ran_out_of_context = getattr(error, "code", None) == "context_length_exceeded"
-            raise
         except Exception as error:
-            self.failure = error
+            if not isinstance(error, ApiError | ConfigError | DataError):
+                self.failure = error
             raise
         finally:
             self._handlers.discard(handler)
-        self.refusal, self._ran_out_of_context = None, False
+        self.refusal = None
         self._answers.append(choices)
         for choice in choices:
             as_text = [{"role": "user", "content": choice.prompt_text}]
@@ -77,6 +72,10 @@ class Recorder(Model):
             ]
             self._turns.append(_Turn(choice, messages, [_key(message) for message in messages]))
         return choices
+
+    def note_refusal(self, refusal: ApiError) -> None:
+        self._counts["refused_calls"] += 1
+        self.refusal = refusal
 
     def close(self) -> None:
         """Cancel the calls that the agent has left behind."""
@@ -92,7 +91,8 @@ class Recorder(Model):
         self._add_episodes(sample)
         sample.prompt, sample.prompt_text = first.messages[:-1], first.choice.prompt_text
         sample.messages, sample.text = self._transcript()[len(sample.prompt) :], last.reply.content
-        sample.stop_reason = "context" if self._ran_out_of_context else last.completion.stop_reason
+        is_out_of_context = self.refusal and self.refusal.code == "context_length_exceeded"
+        sample.stop_reason = "context" if is_out_of_context else last.completion.stop_reason
         choices = [turn.choice for turn in self._turns]
         counts = {
             "turns": len(choices),

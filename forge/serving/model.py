@@ -63,6 +63,9 @@ class Model:
         assert isinstance(request, TextRequest)
         return await self._complete(request)
 
+    def note_refusal(self, refusal: ApiError) -> None:
+        """Hear that a request with this model's key was at fault, even one that never reached `answer`."""
+
     async def _complete(self, request: TextRequest) -> list[Choice]:
         prompt = request.prompt
         ids = self._text_ids(prompt) if isinstance(prompt, str) else prompt

@@ -35,6 +35,11 @@ _SWITCHED_OFF: dict[str, Any] = {
     "suffix": "",
     "verbosity": "medium",
 }
+# A framework sends these on its user's behalf.
+_HINTS: dict[str | None, str] = {
+    "response_format": "openai-agents sends it for an `output_type`.",
+    "verbosity": 'openai-agents sends it for GPT-5 and later, its default: name the model "policy".',
+}
 
 
 class ApiError(Exception):
@@ -65,7 +70,7 @@ class Request(_Strict):
     n: int = Field(1, ge=1, le=128)
     max_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     stop: list[Annotated[str, Field(min_length=1, max_length=1000)]] | None = Field(None, max_length=64)
     seed: int | None = None
@@ -92,7 +97,9 @@ class Request(_Strict):
             problem = error.errors()[0]
         param = ".".join(map(str, problem["loc"]))[:200] or None
         if problem["type"] == "extra_forbidden":
-            message = f"The parameter '{param}' is not supported. Leave it out."
+            message = (
+                f"The parameter '{param}' is not supported. Leave it out. {_HINTS.get(param, '')}".strip()
+            )
             raise ApiError(400, message, param, "unsupported_parameter")
         reason = problem["msg"].removeprefix("Value error, ")
         raise ApiError(400, f"{param}: {reason}" if param else reason, param)
@@ -105,7 +112,9 @@ class Request(_Strict):
     @property
     def sampling_params(self) -> dict[str, Any]:
         """The sampling parameters that it sets."""
-        return self.model_dump(include=self._SAMPLING, exclude_none=True)
+        params = self.model_dump(include=self._SAMPLING, exclude_none=True)
+        is_greedy = self.top_p == 0 or self.top_k == 1  # either leaves only the likeliest token
+        return params | {"temperature": 0.0, "top_p": 1.0, "top_k": 0} if is_greedy else params
 
     @field_validator("stop", mode="before")
     @classmethod

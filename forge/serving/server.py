@@ -64,6 +64,7 @@ class Server:
         app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[self._guard])
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/v1/responses", _refuse_responses_api)
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_get("/v1/models/{name:.+}", self._get_model)
         quiet = logging.Logger(
@@ -89,13 +90,16 @@ class Server:
     ) -> web.StreamResponse:
         """Check the key before anything is read, and give every failure OpenAI's shape."""
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        model = self._models.get(_digest(key.strip())) if scheme.lower() == "bearer" else None
         try:
-            if scheme.lower() != "bearer" or not (model := self._models.get(_digest(key.strip()))):
+            if not model:
                 raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
             request[_MODEL] = model
             return await handler(request)
         except Exception as error:
             refusal = _as_api_error(error)
+            if model and refusal.status < 500:
+                model.note_refusal(refusal)
             return web.json_response(refusal.body, status=refusal.status)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
@@ -123,6 +127,14 @@ async def _answer(http: web.Request, request: Request) -> web.StreamResponse:
     events = [*map(json.dumps, responses.chunks(whole, bool(request.stream_options.include_usage))), "[DONE]"]
     return web.Response(
         text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream"
+    )
+
+
+async def _refuse_responses_api(request: web.Request) -> web.StreamResponse:
+    raise ApiError(
+        404,
+        "This server offers chat completions, and not the Responses API. "
+        'With openai-agents, call set_default_openai_api("chat_completions").',
     )
 
 

@@ -1,4 +1,6 @@
 import asyncio
+import ssl
+import subprocess
 import sys
 import textwrap
 
@@ -16,8 +18,8 @@ from tests.scripted import Script, parser_for
 CLIENT = """
 import asyncio, json, os, subprocess, sys, time, urllib.request
 
-def ask(base_url, api_key, text):
-    body = json.dumps({"messages": [{"role": "user", "content": text}]}).encode()
+def ask(base_url, api_key, text, **params):
+    body = json.dumps({"messages": [{"role": "user", "content": text}], **params}).encode()
     headers = {"Authorization": "Bearer " + api_key}
     request = urllib.request.Request(base_url + "/chat/completions", body, headers)
     return json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"]
@@ -147,6 +149,67 @@ async def test_agents_run_at_once_up_to_their_limit(agent, monkeypatch):
     async with agent(code, max_concurrency=3) as rollout:
         samples = await play(rollout, row("a"), n=9)
     assert max(sample.parts["environment"] for sample in samples) == 3
+
+
+async def test_a_crowd_of_agents_is_spread_over_more_processes(agent, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    monkeypatch.setattr("forge.rollouts.agent_pool._AGENTS_PER_WORKER", 3)
+    async with agent(
+        "def solve(base_url, api_key): return ask(base_url, api_key, 'Hi') and os.getpid()"
+    ) as rollout:
+        for count, processes in ((3, 1), (4, 2)):
+            samples = await play(rollout, row("a"), n=count)
+            assert len({sample.parts["environment"] for sample in samples}) == processes
+
+
+async def test_an_agent_that_hides_its_error_is_still_told_why_its_call_was_refused(agent):
+    code = """
+    def solve(base_url, api_key, params):
+        try:
+            return ask(base_url, api_key, "Hi", **params)
+        except OSError:
+            return "Sorry."
+    """
+    causes = {
+        "'frequency_penalty' is not": {"frequency_penalty": 1},
+        "no setting": {"reasoning_effort": "low"},
+    }
+    async with agent(code) as rollout:
+        samples = await play(rollout, *(row("a", params=params) for params in causes.values()))
+    for cause, sample in zip(causes, samples, strict=True):
+        assert cause in sample.error and sample.counts["refused_calls"] == 1
+
+
+async def test_certificates_are_read_late_but_trusted_as_ever(agent, tmp_path, monkeypatch):
+    code = """
+    import _ssl, socket, ssl
+
+    async def solve(base_url, api_key, port, blocking):
+        ask(base_url, api_key, "Hi")
+        context = ssl.create_default_context(cafile=os.environ["SSL_CERT_FILE"])
+        read_early = _ssl._SSLContext.cert_store_stats(context)["x509"]
+        if blocking:
+            context.wrap_socket(socket.create_connection(("127.0.0.1", port)), server_hostname="localhost")
+        else:
+            await asyncio.open_connection("127.0.0.1", port, ssl=context, server_hostname="localhost")
+        return read_early
+    """
+
+    async def listen(name):
+        certificate, key = tmp_path / f"{name}.pem", tmp_path / f"{name}.key"
+        make = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=localhost"]
+        subprocess.run([*make, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key)
+        return await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", 0, ssl=context)
+
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "known.pem"))
+    async with await listen("known") as known, await listen("unknown") as unknown, agent(code) as rollout:
+        ports = [server.sockets[0].getsockname()[1] for server in (known, unknown)]
+        rows = [row("a", port=port, blocking=blocking) for port in ports for blocking in (True, False)]
+        samples = await play(rollout, *rows)
+    assert [sample.parts for sample in samples[:2]] == [{"environment": 0}] * 2
+    assert all("CERTIFICATE_VERIFY_FAILED" in sample.error for sample in samples[2:])
 
 
 async def test_a_command_gets_its_row_and_key_and_is_cleaned_up(agent, tmp_path):

@@ -128,10 +128,11 @@ async def test_a_branch_or_a_new_temperature_reuses_the_ids_but_trains_them_once
     assert all(CALL in client.decode(episode.prompt_ids) for episode in client.sample.sequences[1:])
 
 
-async def test_greedy_calls_are_masked_unless_the_run_is_greedy():
+@pytest.mark.parametrize("greedy", [{"temperature": 0}, {"top_p": 0}, {"top_k": 1}])
+async def test_greedy_calls_are_masked_unless_the_run_is_greedy(greedy):
     for temperature, trained, masked in ((1, ["A|C|"], 1), (0, ["A|B|C|"], 0)):
         client, messages = Client("A", "B", "C", temperature=temperature), [HI]
-        for body in ({}, {"temperature": 0}, {}):
+        for body in ({}, greedy, {}):
             messages += [await client.ask(*messages, **body), AGAIN]
         assert (client.trained, client.sample.counts.get("greedy_calls", 0)) == (trained, masked)
 

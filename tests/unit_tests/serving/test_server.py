@@ -132,6 +132,7 @@ BAD_BODIES = [
     (asking(tools=[ADD], tool_choice={"function": {"name": "other"}}), "tool_choice"),
     (asking(frequency_penalty=0.5), "'frequency_penalty' is not supported"),
     (asking(response_format={"type": "json_object"}), "'response_format' is not supported"),
+    (asking(verbosity="low"), "openai-agents sends it"),
     (asking(logit_bias={"5": 1}), "'logit_bias' is not supported"),
     (asking(reasoning_effort="high"), "no setting 'reasoning_effort'"),
     (asking(chat_template_kwargs={"chat_template": "{{ 1 }}"}), "no setting 'chat_template'"),
@@ -159,7 +160,9 @@ async def test_bad_requests_get_their_status_and_harm_nothing():
             assert (await refusal(asking(), key))[0] == 401
         assert (await refusal(None, None, "models", "GET"))[0] == 401
         assert (await refusal(endless()))[0] == 413
-        assert (await refusal(asking(), path="responses"))[0] == 404
+        assert (await refusal(asking(), path="embeddings"))[0] == 404
+        status, said = await refusal(asking(), path="responses")
+        assert status == 404 and "set_default_openai_api" in said
         assert (await refusal(None, method="GET"))[0] == 405
         assert (await refusal(b'{"prompt": ["a", "b"]}', path="completions"))[0] == 400
         assert not script.calls and (await chat(client)).choices[0].message.content == "Hello"
