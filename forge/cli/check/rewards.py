@@ -72,88 +72,97 @@ class _Rehearsal:
     async def run(self) -> list[Group]:
         drawn = itertools.islice(trial_tasks(self._tasks), _ROWS if self._is_one_turn else 1)
         groups = await together(self._play(task, _FORMATS[0]) for task in drawn)
+        gives_reward = self._tasks.source.has_rewards and not self._needs_services
         if self._needs_services:
             self._show("episode", f"not played: the {self._kind} calls the run's services. Add --sample.")
             for group in groups:
                 group.attempts[0].prompt_text = ""
-        elif not self._is_one_turn and not self._check_episode(groups[0]):
-            return groups
+        elif not self._is_one_turn and not self._check_episodes(groups[0]):
+            gives_reward = False
         if self._pool.needs_services:
             self._show("rewards", "not tried: they call the run's services. Add --sample.")
-        elif self._pool.names or (self._tasks.source.has_rewards and not self._needs_services):
-            return await self._compare_answers(groups)
+        elif self._pool.names or gives_reward:
+            groups = await self._in_best_format(groups)
+            self._report(groups, is_complete=gives_reward)
         return groups
 
-    def _check_episode(self, group: Group) -> bool:
-        """Show how an episode went, and return whether it has left anything to score."""
+    def _check_episodes(self, group: Group) -> bool:
+        """Show how a group's episodes went, and return whether all reached their end."""
         sample, source = group.attempts[0], group.task.row.source
-        failed = [each for each in group.attempts if each.stop_reason == "error"]
+        failed = [each for each in group.attempts if each.error]
         if not failed:
-            turns = sample.counts.get("turns", 0)
-            self._show(
-                "episode", f"{turns} turn(s) with a stand-in for the model, ending in {sample.stop_reason}"
-            )
+            turns = f"{sample.counts.get('turns', 0)} turn(s)"
+            self._show("episode", f"{turns} with a stand-in for the model, ending in {sample.stop_reason}")
             return True
         # An agent may fail only because no model wrote its reply. An environment has to take any.
         if not failed[0].messages or (self._kind == "environment" and failed == group.attempts):
             raise ConfigError(f"{source}: {failed[0].error}")
         self._checklist.warn(
-            f"Given the reply {shorten(failed[0].messages[0]['content'], 40)}, an episode of {source} fails. "
+            f"Given the reply {shorten(failed[0].text, 40)}, an episode of {source} fails. "
             f"{failed[0].error}. Such a sample is left out, so give a bad reply a low reward instead."
         )
         return False
 
-    async def _compare_answers(self, groups: list[Group]) -> list[Group]:
-        """Show the scores, in the format that suits the right answer best, and warn if it doesn't win."""
+    async def _in_best_format(self, groups: list[Group]) -> list[Group]:
+        """Score the groups, and replace them by those in any format where the right answer wins more."""
+        await together(map(self._score, groups))
         if not any(group.samples for group in groups):
-            raise RewardError(
-                f"The rewards fail on {groups[0].task.row.source}: {groups[0].attempts[0].error}"
-            )
-        answerable = sum(bool(group.attempts[1:]) for group in groups)
+            source, error = groups[0].task.row.source, groups[0].attempts[0].error
+            raise RewardError(f"The rewards fail on {source}: {error}")
         for form in _FORMATS[1:]:
-            if _wins(groups) < answerable:
-                other = await together(self._play(group.task, form) for group in groups)
-                groups = max(groups, other, key=_wins)
-        wins = _wins(groups)
-        is_told_apart = 2 * wins > answerable or not answerable
-        example = min(groups, key=lambda group: (not group.attempts[1:], _right_wins(group) != is_told_apart))
-        scores = [_describe(sample) for sample in example.attempts]
+            if _wins(groups) < _answerable(groups):
+                others = await together(self._play(group.task, form) for group in groups)
+                await together(map(self._score, others))
+                groups = max(groups, others, key=_wins)
+        return groups
+
+    def _report(self, groups: list[Group], is_complete: bool) -> None:
+        """Show the scores, and warn of what is wrong with them. Incomplete ones lack an episode's own."""
+        wins, answerable = _wins(groups), _answerable(groups)
+        is_sound = 2 * wins > answerable or not answerable
+        example = min(groups, key=lambda group: (not group.attempts[1:], _right_wins(group) != is_sound))
         outcome = f"the right answer scores highest on {wins} of {answerable} row(s) tried"
         if not answerable:
             outcome = "no right answer is known, so only --sample can show that responses score differently"
-        self._show("rewards", outcome, *([] if self._is_held_out and is_told_apart else scores))
+        scores = [] if self._is_held_out and is_sound else map(_describe, example.attempts)
+        self._show("rewards", outcome, *scores)
 
-        source = example.task.row.source
         if failed := [(group, sample) for group in groups for sample in group.attempts if sample.error]:
             group, sample = failed[0]
             self._checklist.warn(
                 f"The response {shorten(sample.text, 40)} to {group.task.row.source} gets no reward. "
                 f"{sample.error}. Such a sample is left out, so give a bad response a low number instead."
             )
-        if not is_told_apart and not self._needs_services:
-            right, *wrong = (sample.reward for sample in example.attempts)
-            is_worse = right is not None and any(reward is not None and reward > right for reward in wrong)
-            problem = (
-                "A wrong answer scores above the right one"
-                if is_worse
-                else "Right and wrong answers score alike"
-            )
+        row, (right, *wrong) = example.task.row, (sample.reward for sample in example.attempts)
+        if is_complete and not is_sound:
+            problem = "Right and wrong answers score alike"
+            if right is not None and any(reward is not None and reward > right for reward in wrong):
+                problem = "A wrong answer scores above the right one"
             self._checklist.warn(
-                f"{problem} on {source}, so the reward can't teach which is right. Check how it compares "
-                f"the response with the target, here {shorten(example.task.row.target, 40)}. If it has a "
-                "format of its own, or doesn't judge answers, --sample shows whether real responses differ."
+                f"{problem} on {row.source}, so the reward can't teach which is right. Check how it compares "
+                f"the response with the target, here {shorten(row.target, 40)}. If it has a format of its "
+                "own, or doesn't judge answers, --sample shows whether real responses differ."
             )
-        return groups
+        elif is_complete and not answerable and all(min(g.rewards, default=0) >= 1 for g in groups):
+            self._checklist.warn(
+                f"{_NO_ANSWER!r} gets a reward of {right:g} on {row.source}, so the model may have no reason "
+                "to try. Check that the reward gives a good response more."
+            )
 
     async def _play(self, task: Task, form: str) -> Group:
-        """Make and score a task's group, with its answers in this format."""
+        """Make a task's group, with its answers in this format."""
         right = _right_answers(task.row)
         wrong = [answer for answer in self._others if answer not in right]
         answers = [right[0], *wrong[-1:]] if right else []
-        samples = await together(self._reply(task, text) for text in [*map(form.format, answers), _NO_ANSWER])
-        if not self._pool.needs_services:
-            await self._pool.score(task.row, samples, 1, self._tasks.sampler.max_steps, task.seed)
-        return Group(task, samples)
+        texts = [*map(form.format, answers), _NO_ANSWER]
+        return Group(task, await together(self._reply(task, text) for text in texts))
+
+    async def _score(self, group: Group) -> None:
+        for sample in group.attempts if self._pool.names else ():
+            sample.error = None  # the rewards can be tried on a reply that its episode couldn't take
+        await self._pool.score(
+            group.task.row, group.attempts, 1, self._tasks.sampler.max_steps, group.task.seed
+        )
 
     async def _reply(self, task: Task, text: str) -> Sample:
         service: Any = _StandIn(self._tasks.renderer.tokenizer, text)
@@ -203,6 +212,10 @@ def _right_wins(group: Group) -> bool:
 
 def _wins(groups: list[Group]) -> int:
     return sum(map(_right_wins, groups))
+
+
+def _answerable(groups: list[Group]) -> int:
+    return sum(bool(group.attempts[1:]) for group in groups)
 
 
 def _describe(sample: Sample) -> str:

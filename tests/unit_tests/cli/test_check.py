@@ -75,6 +75,12 @@ def test_a_reward_may_insist_on_a_format(check, pattern):
     assert "highest on 5 of 5" in output and READY in output
 
 
+def test_without_targets_a_reward_must_at_least_not_pass_everything(check, project):
+    settings = ["dataset.answer_field=''", "eval=null"]
+    assert "the model may have no reason to try" in check(reward(project, "1.0"), *settings)
+    assert READY in check(reward(project, "float(response.isdigit())"), *settings)
+
+
 def test_a_reward_that_always_fails_is_an_error(check, project):
     assert "ZeroDivisionError" in check(reward(project, "1 / 0"), status=1)
 
@@ -115,6 +121,23 @@ def test_every_recipe_is_ready_until_its_evaluation_is_trained_on(check, project
 def test_an_environment_plays_to_its_end(check, project, step, status, expected):
     game = project.use(GAME.format(step))
     assert expected in check(f"environment.factory={game}", "rewards=[]", "eval=null", status=status)
+
+
+AGENT = """
+import json, urllib.request
+
+def fn(row, base_url, api_key):
+    body = json.dumps(dict(model="policy", messages=[dict(role="user", content=row.prompt)])).encode()
+    headers = dict(Authorization=f"Bearer {api_key}")
+    call = urllib.request.Request(f"{base_url}/chat/completions", body, headers)
+    return str(int(json.load(urllib.request.urlopen(call))["choices"][0]["message"]["content"]))
+"""
+
+
+def test_an_agent_plays_and_its_rewards_are_tried_even_where_it_fails(check, project):
+    output = check(f"agent.fn={project.use(AGENT)}", "eval=null")
+    assert 'Given the reply "I don\'t know.", an episode' in output and "agent: ValueError" in output
+    assert "highest on 1 of 1" in output and "see the warning above" in output
 
 
 @pytest.mark.parametrize(
@@ -184,6 +207,7 @@ def test_sampling_measures_each_dataset_and_keeps_nothing(check, project):
     assert not project.output.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_sampling_trains_a_step_of_every_recipe(check, project, tiny_model, recipe):
     output = check("--sample", *project.set_up(recipe, tiny_model(seed=1)))
