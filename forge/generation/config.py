@@ -88,6 +88,8 @@ class EngineArgs(Settings):
     """Only 1 is supported."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """`auto` is bf16 where the hardware is fast at it, otherwise fp32."""
+    quantization: str | None = None
+    """`int8` samples faster on a CPU, by quantising the weights at each update. vLLM has its own names."""
     max_model_len: int | None = Field(None, ge=2)
     """The most tokens in a prompt and its completion. By default the model's limit, if vLLM has room."""
     max_num_seqs: int = Field(256, ge=1)
@@ -132,6 +134,11 @@ class GeneratorConfig(Settings):
             raise ConfigError(f"engine: vllm needs vLLM. Run: {install_command('vllm')}")
         if self.engine == "vllm" or (self.engine == "auto" and with_gpus and has_vllm):
             return "vllm"
+        if (quantization := self.engine_args.quantization) and (quantization != "int8" or with_gpus):
+            raise ConfigError(
+                f"engine_args.quantization is {quantization!r}, but the built-in engine has only int8, "
+                "on a CPU. Remove it, or set engine: vllm."
+            )
         if unknown := set(self.engine_args.model_extra or ()) - _VLLM_TUNING:
             key, known = min(unknown), [*EngineArgs.model_fields, *_VLLM_TUNING]
             raise ConfigError(

@@ -1,7 +1,8 @@
 """Attention along a prefix tree, in memory that is linear in the number of nodes.
 
 A query sees a key if `key <= query < ends[key]`, and if the key's position lies in the query's window. A GPU
-gives that rule to FlexAttention. Elsewhere the scores are cut into tiles, of which few need a mask.
+gives that rule to FlexAttention. In a shallow tree on a CPU, a kernel visits each query's keys. Elsewhere the
+scores are cut into tiles, of which few need a mask.
 """
 
 import functools
@@ -15,7 +16,11 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
+from forge.kernels.attention import SlotAttention
+from forge.kernels.build import is_plain
+
 _FLEX_BLOCK = 128
+_SHALLOW = 512  # with more keys to a query, tiles repay the scores that they compute only to mask
 _TILE_KEYS = 2048
 _FEW_KEYS = 512  # so few are cheaper to mask than to give a tile of their own
 
@@ -39,6 +44,19 @@ class AncestorMask:
     ) -> None:
         self._ends, self._positions, self._device = ends, positions, device
         self._first = window.first(positions) if window else np.zeros_like(positions)
+
+    @functools.cached_property
+    def table(self) -> tuple[Tensor, Tensor] | None:
+        """A row of the nodes that each node sees, and their counts. None for a deep tree."""
+        ends, positions, first = self._ends, self._positions, self._first.clip(0)
+        if (depth := int(positions.max()) + 1) > _SHALLOW:
+            return None
+        # In depth-first order, a node's ancestor at a position is the latest node so far at that position.
+        latest = np.zeros((len(ends), depth), dtype=np.int64)
+        latest[np.arange(len(ends)), positions] = np.arange(len(ends))
+        columns = np.minimum(first[:, None] + np.arange(depth), depth - 1)
+        table = np.take_along_axis(np.maximum.accumulate(latest), columns, axis=1)
+        return torch.from_numpy(table), torch.from_numpy(positions - first + 1).long()
 
     @functools.cached_property
     def tiles(self) -> list[tuple[slice, list["_Tile"]]]:
@@ -120,7 +138,12 @@ def attend(
     if channels != query.shape[2]:  # the fused kernel takes one size
         width = max(channels, query.shape[2])
         query, key, value = (pad(x, (0, width - x.shape[2])) for x in (query, key, value))
-    output = _TiledAttention.apply(query, key, value, sinks, mask, scale, softcap)
+    table = is_plain(query, key, value) and mask.table
+    if table and (kernels := SlotAttention.compiled(query.shape[1], *key.shape[1:], query.dtype)):
+        cache = torch.stack([key, value], dim=1)
+        output = _ShallowAttention.apply(query, cache, sinks, kernels, (*table, scale, softcap))
+    else:
+        output = _TiledAttention.apply(query, key, value, sinks, mask, scale, softcap)
     return output if output.shape[2] == channels else output[..., :channels]
 
 
@@ -155,6 +178,31 @@ def attend_with_flex(
 def _compiled_flex() -> Callable[..., Any]:
     """One kernel for every length. Without `fullgraph`, torch may give up and hold all the scores."""
     return torch.compile(flex_attention, dynamic=True, fullgraph=True)
+
+
+class _ShallowAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, cache: Tensor, sinks: Tensor | None, kernels: SlotAttention, settings: Any
+    ) -> Tensor:
+        query, lse = query.contiguous(), query.new_empty((*query.shape[:2], 1), dtype=torch.float32)
+        output = kernels.forward(query, cache, *settings, sinks=sinks, lse=lse)
+        ctx.save_for_backward(sinks, output, lse, query, cache)
+        ctx.kernels, ctx.settings = kernels, settings
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        sinks, output, lse, *inputs = ctx.saved_tensors
+        grads = ctx.kernels.backward(grad.contiguous(), output, lse, *inputs, *ctx.settings)
+        return *grads, _sinks_grad(sinks, grad, output, lse), None, None
+
+
+def _sinks_grad(sinks: Tensor | None, grad: Tensor, output: Tensor, lse: Tensor) -> Tensor | None:
+    if sinks is None:
+        return None
+    share = (sinks[:, None] - lse).exp()[..., 0]
+    return -(share * (grad * output).sum(2, dtype=torch.float32)).sum(0)
 
 
 class _Tile(NamedTuple):
@@ -229,11 +277,7 @@ class _TiledAttention(torch.autograd.Function):
                 tile.add(key_grad, grads[1])
                 tile.add(value_grad, grads[2])
             _set_rows(query_grad[block], rows_grad)
-        sinks_grad = None
-        if sinks is not None:
-            share = (sinks[:, None] - lse).exp()[..., 0]
-            sinks_grad = -(share * (grad * output).sum(2, dtype=torch.float32)).sum(0)
-        return query_grad, key_grad, value_grad, sinks_grad, None, None, None
+        return query_grad, key_grad, value_grad, _sinks_grad(sinks, grad, output, lse), None, None, None
 
 
 def _as_rows(x: Tensor, heads: int) -> Tensor:

@@ -24,7 +24,6 @@ from forge.training.config import TrainerConfig
 from forge.training.forward import ForwardEngine
 from forge.training.logprob_model import LogprobModel
 from forge.training.lora import Adapters
-from forge.training.parallel import local
 from forge.training.precision import WorkingCopy
 from forge.types import Episode
 from forge.util.imports import Importable
@@ -237,10 +236,9 @@ class TrainingEngine(ForwardEngine):
             if not math.isfinite(norm + sum(losses)):
                 return {"grad_norm": norm, "skipped": True}
             limit = self.config.optimizer.max_grad_norm
-            if limit and norm > limit:
-                for parameter in self.trained.values():
-                    if parameter.grad is not None:
-                        local(parameter.grad).mul_(limit / norm)
+            # The fused kernel divides by this as it reads the gradient, which saves clipping a pass.
+            scale = torch.tensor(norm / limit, device=self.device) if limit and norm > limit else None
+            vars(self.optimizer)["grad_scale"] = scale
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
             self.before_update()

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.models.llama.modeling_llama import LlamaMLP
 
 from forge.models.attention import AncestorMask, Window, attend
 from forge.models.families import why_no_prefix_tree
+from forge.models.fusion import fuse_layers
 from forge.models.tree import PrefixTree
 from forge.training.batching import MicroBatch
 from forge.training.head import Head, head_logprobs
@@ -46,9 +44,7 @@ class LogprobModel(torch.nn.Module):
         self.model, self.path = model, Path()
         self._own_attention = model.config.get_text_config()._attn_implementation
         self._scale_and_softcap: tuple[float, float | None] = (1.0, None)
-        for module in model.modules():
-            if _is_gated_mlp(module):
-                module.forward = types.MethodType(_recomputing_mlp, module)
+        fuse_layers(model)
 
     def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         hidden, paths = self._run(batch.sequences, batch.device)
@@ -174,23 +170,6 @@ def _hooked(handle: Any) -> Iterator[None]:
     finally:
         if handle:
             handle.remove()
-
-
-def _is_gated_mlp(module: torch.nn.Module) -> bool:
-    """Whether a module's code is that of Llama's MLP, which most families repeat under their own name."""
-    code, llamas = getattr(type(module).forward, "__code__", None), LlamaMLP.forward.__code__
-    return code is not None and (code.co_code, code.co_names) == (llamas.co_code, llamas.co_names)
-
-
-def _recomputing_mlp(mlp: Any, x: Tensor) -> Tensor:
-    """Run a gated MLP without keeping its activation, which is a quarter of a layer's and cheap to redo."""
-
-    def activate(gate: Tensor, up: Tensor) -> Tensor:
-        return mlp.down_proj(mlp.act_fn(gate) * up)
-
-    return checkpoint(
-        activate, mlp.gate_proj(x), mlp.up_proj(x), use_reentrant=False, preserve_rng_state=False
-    )
 
 
 # transformers asks for one mask for each kind of layer, and hands it to those layers' attention. So the tree

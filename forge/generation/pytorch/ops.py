@@ -16,9 +16,6 @@ class TorchOps:
     channels: int
     eps: float
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return functional.linear(x, weight, bias)
-
     def add_norm(self, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """Add x to the fp32 residual in place, and return the sum's RMS norm."""
         return self._norm(residual.add_(x), weight).to(x.dtype)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from forge.errors import ConfigError
 from forge.generation.config import EngineArgs
 from forge.generation.pytorch.decoder import Decoder, fits_decoder
 from forge.generation.pytorch.general import GeneralRunner
@@ -13,6 +14,7 @@ from forge.generation.pytorch.native import use_native_linear
 from forge.generation.pytorch.probe import Probe
 from forge.generation.pytorch.scheduler import Runner
 from forge.generation.pytorch.shards import split_model
+from forge.models.fusion import fuse_layers
 from forge.models.loading import compute_dtype, load_model, load_model_config
 from forge.models.reader import WeightReader
 from forge.util.logging import get_logger
@@ -25,11 +27,16 @@ def load_runner(folder: str, args: EngineArgs, device: torch.device, process_gro
     """Load this rank's part of a model. The ranks of `process_group` must all call this together."""
     dtype, trusted = compute_dtype(args.dtype, device), args.trust_remote_code
     if fits_decoder(load_model_config(folder, trusted), args.tensor_parallel_size):
-        return Decoder(load_model(folder, dtype, trusted), device, process_group, args.kv_cache_memory_bytes)
+        return Decoder(load_model(folder, dtype, trusted), args, device, process_group)
+    if args.quantization:
+        raise ConfigError(
+            "engine_args.quantization: there is int8 only for Llama, Qwen2 and Qwen3. Remove it."
+        )
 
     reader = WeightReader(folder, trusted, dtype) if process_group else None
     model = reader.empty_model() if reader else load_model(folder, dtype, trusted)
-    use_native_linear(model.requires_grad_(False), device)
+    use_native_linear(model.requires_grad_(False))
+    fuse_layers(model)
     if reader:
         split_model(model, reader, device, process_group)
     probe = Probe(model.to(device), device, process_group)

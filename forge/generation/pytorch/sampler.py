@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from forge.generation.config import SamplingParams
+from forge.kernels.build import call, is_plain, library
 
 _BELOW_ONE = 1 - 2**-22  # stays below the total when multiplied by it in fp32
+_GREEDY = -1.0  # in place of a uniform number
 
 
 class Draws(NamedTuple):
@@ -28,31 +30,23 @@ def draw(logits: torch.Tensor, params: list[SamplingParams], uniforms: list[list
     def tensor(values: list[Any]) -> torch.Tensor:
         return torch.tensor(values).to(logits.device, non_blocking=True)
 
-    logits = logits.float()
     if any(p.temperature not in (0, 1) for p in params):
-        logits = logits / tensor([p.temperature or 1.0 for p in params])[:, None]
+        logits = logits.float() / tensor([p.temperature or 1.0 for p in params])[:, None]
     truncated = [row for row, p in enumerate(params) if p.truncates]
     for top_k, top_p in {(params[row].top_k, params[row].top_p) for row in truncated}:
         rows = tensor([row for row in truncated if (params[row].top_k, params[row].top_p) == (top_k, top_p)])
         logits[rows] = _truncate(logits[rows], top_k, top_p)
 
     width = max(map(len, uniforms))
-    probabilities = logits.softmax(-1)
-    greedy = [not p.temperature for p in params]
-    tokens = logits.argmax(-1, keepdim=True).expand(-1, width) if any(greedy) else None
-    if not all(greedy):
-        # Inverting the cumulative distribution is many times cheaper than torch.multinomial.
-        cumulative = probabilities.cumsum(-1)
-        points = tensor([row + [0.0] * (width - len(row)) for row in uniforms])
-        drawn = torch.searchsorted(cumulative, points.clamp(max=_BELOW_ONE) * cumulative[:, -1:], right=True)
-        drawn = drawn.clamp(max=logits.shape[1] - 1)  # NaN sorts past the end
-        tokens = drawn if tokens is None else tokens.where(tensor(greedy)[:, None], drawn)
-    assert tokens is not None
-
+    points = [
+        row + [0.0] * (width - len(row)) if p.temperature else [_GREEDY] * width
+        for row, p in zip(uniforms, params, strict=True)
+    ]
+    tokens, logprobs = _pick(logits, tensor(points).float())
     counts = {row: p.logprobs for row, p in enumerate(params) if p.logprobs}
-    results = {"tokens": tokens, "logprobs": probabilities.gather(1, tokens).log()}
+    results = {"tokens": tokens, "logprobs": logprobs}
     if counts:
-        best = logits[tensor(list(counts))].log_softmax(-1).topk(max(counts.values()))
+        best = logits[tensor(list(counts))].float().log_softmax(-1).topk(max(counts.values()))
         results["best"], results["best_tokens"] = best
     if truncated:
         results["kept"] = logits[tensor(truncated)] > -torch.inf
@@ -65,11 +59,28 @@ def draw(logits: torch.Tensor, params: list[SamplingParams], uniforms: list[list
     return Draws(results["tokens"], results["logprobs"], kept_ids, top_logprobs)
 
 
+def _pick(logits: torch.Tensor, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The token at each point of its row's cumulative distribution, and its log-probability.
+
+    That is many times cheaper than `torch.multinomial`.
+    """
+    if is_plain(logits) and logits.shape[1] % 16 == 0 and (kernels := library("sampling", logits.dtype)):
+        tokens, logprobs = torch.empty_like(points, dtype=torch.int64), torch.empty_like(points)
+        call(kernels.pick, tokens, logprobs, logits.contiguous(), points, *logits.shape, points.shape[1])
+        return tokens, logprobs
+    probabilities = logits.softmax(-1, dtype=torch.float32)
+    cumulative = probabilities.cumsum(-1)
+    drawn = torch.searchsorted(cumulative, points.clamp(max=_BELOW_ONE) * cumulative[:, -1:], right=True)
+    drawn = drawn.clamp(max=logits.shape[1] - 1)  # NaN sorts past the end
+    tokens = drawn.where(points != _GREEDY, logits.argmax(-1, keepdim=True))
+    return tokens, probabilities.gather(1, tokens).log()
+
+
 def _truncate(logits: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
     """Apply top-k and then top-p to each row, in place."""
     best, tokens = logits.topk(min(top_k, logits.shape[1]) if top_k > 0 else logits.shape[1])
     if top_p < 1:
-        probabilities = best.softmax(1)
+        probabilities = best.float().softmax(1)
         best.masked_fill_(probabilities.cumsum(1) - probabilities >= top_p, -torch.inf)
     return logits.fill_(-torch.inf).scatter_(1, tokens, best)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from forge.errors import ConfigError
 from forge.generation.config import EngineArgs, SamplingParams
 from forge.generation.protocol import Request
 from forge.generation.pytorch import runners
@@ -135,6 +136,19 @@ def test_a_sequence_that_exceeds_the_cache_alone_is_finished_with_a_notice(tiny_
     scheduler, _ = scheduler_for(tiny_model(), kv_cache_memory_bytes=1)
     assert_sampled_from(reference_model(tiny_model()), sample(scheduler, [5]))
     assert caplog.text.count("kv_cache_memory_bytes") == 1
+
+
+def test_int8_stays_close_and_follows_an_update(tiny_model):
+    first, second = (tiny_model("qwen2", seed) for seed in (0, 1))
+    scheduler, runner = scheduler_for(first, quantization="int8")
+    for folder in (first, second):
+        completions = sample(scheduler, [9, 3, 30])
+        assert_sampled_from(reference_model(folder), completions, tolerance=0.2)
+        with pytest.raises(AssertionError):
+            assert_sampled_from(reference_model(folder), completions)
+        runner.load(SimpleNamespace(tensor=named_weights(load_model(second, torch.float32)).__getitem__))
+    with pytest.raises(ConfigError, match="int8 only for Llama"):
+        scheduler_for(tiny_model("olmo3"), quantization="int8")
 
 
 def sample_on_two_ranks(rank, store, folders):

@@ -134,6 +134,7 @@ CHANGES = {
     "policy.engine_args.model": "OTHER_MODEL",
     "policy.engine_args.tensor_parallel_size": "2",
     "policy.engine_args.dtype": "bfloat16",
+    "policy.engine_args.quantization": "int8",
     "policy.engine_args.max_model_len": "20",
     "policy.engine_args.seed": "1",
     "policy.sampling_params.n": "2",

@@ -1,0 +1,172 @@
+"""Each C kernel against torch, on odd shapes, for this processor and for older ones."""
+
+import platform
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from forge.errors import ConfigError
+from forge.generation.config import SamplingParams
+from forge.generation.pytorch.sampler import draw
+from forge.kernels import matmul
+from forge.kernels.attention import SlotAttention
+from forge.kernels.layers import GELU_TANH, SILU, Gated, RMSNorm
+from forge.models.attention import AncestorMask, Window, attend
+from forge.models.fusion import fuse_layers
+from forge.models.loading import load_model
+from tests.trees import dense_attention, dense_mask, random_tree
+
+CPU = torch.device("cpu")
+HAS_AVX2 = platform.machine() == "x86_64" and torch.cpu.get_capabilities().get("avx2")
+OLDER = [pytest.mark.slow, pytest.mark.skipif(not HAS_AVX2, reason="needs AVX2")]
+
+
+@pytest.fixture(params=["native", *(pytest.param(name, marks=OLDER) for name in ("haswell", "x86-64"))])
+def processor(request, monkeypatch):
+    monkeypatch.setenv("CC", "cc" if request.param == "native" else f"cc -march={request.param}")
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def dtype(request, processor):
+    return request.param
+
+
+def assert_near(found, expected, dtype):
+    """Within the rounding of `dtype`, relative to the largest value or to the inputs' size of 1."""
+    for a, b in zip(found, expected, strict=True):
+        scale = max(float(b.detach().abs().max()), 1) * (1e-5 if dtype == torch.float32 else 1e-2)
+        torch.testing.assert_close(a.float(), b.float(), atol=scale, rtol=0)
+
+
+def with_gradients(function, *inputs):
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    output = function(*inputs)
+    direction = torch.arange(output.numel()).sin().bfloat16().view(output.shape).to(output.dtype)
+    return [output, *torch.autograd.grad(output, inputs, direction)]
+
+
+def test_linear(dtype):
+    rng = random.Random(0)
+    for rows in [*range(1, 34), 47, 49, 100]:
+        outputs, width = 8 * rng.randint(1, 9), 4 * rng.randint(1, 50)
+        x, weight, bias = (
+            torch.randn(shape).to(dtype) for shape in [(rows, width), (outputs, width), outputs]
+        )
+        found = matmul.linear(x, weight, bias)
+        assert_near([found], [functional.linear(x.float(), weight.float(), bias.float())], dtype)
+
+
+def test_int8_linear_is_the_product_of_the_rounded_values(processor, dtype):
+    def rounded(x, block):
+        blocks = x.float().unflatten(1, (-1, block))
+        top = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30)
+        return ((blocks.double() * (top.new_tensor(127) / top)).round() * top / 127).flatten(1)
+
+    if processor == "x86-64" or not HAS_AVX2:
+        with pytest.raises(ConfigError, match="needs a CPU with AVX2"):
+            matmul.Int8Linear(torch.ones(8, 64), None)
+        return
+    rng = random.Random(0)
+    for rows in [*range(1, 27), 49, 100]:
+        outputs, width = 8 * rng.randint(1, 9), 64 * rng.randint(1, 5)
+        x, weight = (torch.randn(rows, width) ** 3).to(dtype), torch.zeros(outputs, width, dtype=dtype)
+        x[0, :64] = 0
+        layer = matmul.Int8Linear(weight, None)
+        weight[1:].normal_()
+        layer.quantize()
+        assert_near([layer(x)], [rounded(x, 64) @ rounded(weight, width).T], dtype)
+    weight[3, 5], x[7, 9] = torch.nan, torch.inf
+    layer.quantize()
+    assert layer(x)[:, 3].isnan().all() and layer(x)[7].isnan().all()
+
+
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+def test_rms_norm(dtype, offset):
+    for rows, width in [(1, 16), (33, 48), (700, 80)]:
+        x, weight = torch.randn(width, rows).to(dtype).T, torch.randn(width).to(dtype)
+        found = with_gradients(lambda x, w: RMSNorm.apply(x, w, 0.1, offset), x, weight)
+        plain = lambda x, w: functional.rms_norm(x, w.shape, w + offset, 0.1)  # noqa: E731
+        assert_near(found, with_gradients(plain, x.float(), weight.float()), dtype)
+
+
+@pytest.mark.parametrize("activation", [SILU, GELU_TANH], ids=["silu", "gelu"])
+def test_gated_activation(dtype, activation):
+    plain = functional.silu if activation == SILU else torch.nn.GELU("tanh")
+    for rows, width, spread in [(1, 16, 1), (37, 48, 3), (5, 32, 300)]:
+        gate, up = (spread * torch.randn(2, rows, width)).to(dtype)
+        found = with_gradients(lambda gate, up: Gated.apply(gate, up, activation), gate, up)
+        assert_near(found, with_gradients(lambda gate, up: plain(gate) * up, gate.float(), up.float()), dtype)
+
+
+@pytest.mark.parametrize(
+    "heads, kv_heads, channels", [(4, 2, 32), pytest.param(3, 3, 96, marks=pytest.mark.slow)]
+)
+def test_tree_attention(dtype, heads, kv_heads, channels):
+    assert SlotAttention.compiled(heads, kv_heads, channels, dtype)
+    threads = torch.get_num_threads()
+    for seed in range(9):
+        tree, window = random_tree(seed)[1], [None, Window(5), Window(24, chunked=True)][seed % 3]
+        softcap, sinks = (
+            [None, 1.5][seed % 2],
+            [torch.randn(heads)] * (seed // 3 == 1 and dtype == torch.float32),
+        )
+        inputs = [
+            torch.randn(len(tree.tokens), count, channels).to(dtype) for count in (heads, kv_heads, kv_heads)
+        ]
+        mask, dense = AncestorMask(tree.ends, np.array(tree.positions), CPU, window), dense_mask(tree, window)
+
+        def fast(query, key, value, sinks=None, mask=mask, softcap=softcap):
+            return attend(query, key, value, mask, 0.4, softcap, sinks)
+
+        def plain(query, key, value, sinks=None, dense=dense, softcap=softcap):
+            return dense_attention(query, key, value, dense, softcap, sinks)
+
+        torch.set_num_threads(3 if seed == 0 else threads)  # which splits the rows into parts
+        found = with_gradients(fast, *inputs, *sinks)
+        torch.set_num_threads(threads)
+        assert "tiles" not in vars(mask)
+        assert_near(found, with_gradients(plain, *(x.float() for x in inputs), *sinks), dtype)
+
+
+@pytest.mark.parametrize("size", [16, 272, 4112])
+def test_a_draw_inverts_the_cumulative_distribution(dtype, size):
+    logits = (3 * torch.randn(4, size)).to(dtype)
+    logits[1, : size // 2] = logits[2, size // 2 :] = -torch.inf
+    points = torch.cat([torch.rand(4, 50), torch.zeros(4, 1), torch.ones(4, 1)], dim=1)
+    params = [*[SamplingParams()] * 3, SamplingParams(temperature=0)]
+    tokens, logprobs, *_ = draw(logits, params, points.tolist())
+    exact = logits.double().log_softmax(1)
+    assert (tokens[3] == logits[3].argmax()).all()
+    torch.testing.assert_close(logprobs, exact.gather(1, tokens).float(), atol=1e-5, rtol=0)
+    after = exact.exp().cumsum(1).gather(1, tokens)
+    assert ((after - logprobs.exp() - 1e-6 <= points) & (points <= after + 1e-6) & logprobs.isfinite())[
+        :3
+    ].all()
+    logits[0, 5], logits[1, -1], logits[2], logits[3, 0] = torch.nan, torch.inf, -torch.inf, torch.nan
+    assert draw(logits, params, points.tolist()).logprobs.isnan().all()
+
+
+@pytest.mark.parametrize("family, norms", [("llama", 2), ("gemma3_text", 6), ("gpt2", 0)])
+def test_layers_are_fused_by_what_they_compute(tiny_model, family, norms):
+    model, tokens = load_model(tiny_model(family), torch.float32), torch.arange(3, 30)[None]
+
+    def run():
+        logits = model(tokens).logits
+        return [logits, *torch.autograd.grad(logits.sin().sum(), list(model.parameters()))]
+
+    expected = run()
+    fuse_layers(model)
+    with torch.profiler.profile() as profile:
+        found = run()
+    calls = {event.key: event.count for event in profile.key_averages()}
+    layers = model.config.num_hidden_layers if norms else 0
+    assert (calls.get("RMSNormBackward", 0), calls.get("GatedBackward", 0)) == (
+        norms * layers + bool(norms),
+        layers,
+    )
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
