@@ -1,28 +1,37 @@
-"""Tokens per second of Forge's built-in engine, transformers' `generate` and vLLM's CPU build.
+"""Tokens per second of Forge's built-in engine, transformers' `generate`, vLLM's CPU build and llama.cpp.
 
-    python benchmarks/sampling.py [--peers transformers vllm] [--rounds 3] [--families llama gemma3_text]
+    python benchmarks/sampling.py [--peers transformers vllm llama.cpp] [--families llama gemma3_text]
 
 All sample the quickstart's prompts at temperature 1, to the full length, in the same dtype. Each round has
 new prompts. Forge is called through its service, and also returns log-probabilities. `llama` is SmolLM2
 itself. Any other family gets random weights in SmolLM2's shape, and only transformers as its peer.
+
+llama.cpp is compared on decoding alone: 64 tokens after distinct prompts of 40, whose time is left out.
 """
 
 import argparse
 import asyncio
+import functools
 import json
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from typing import Any
 
+import llama_cpp_peer
 from common import MODEL, PARAMETERS, ROOT, chat, dtype_name, peer_python, quickstart_rows
 from machine import matmul_rate
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from forge.actors.generator import Generator
+from forge.models.resolve import resolve_model
 
 SHAPES = [(8, 8, 64), (8, 8, 16), (8, 1, 64)]  # prompts, samples of each, new tokens
+PROMPT, DECODED = 40, 64
+PEERS = ["transformers", "vllm", "llama.cpp"]
 
 
 def save_random_model(family: str, folder: str) -> str:
@@ -77,14 +86,43 @@ def compare(family: str, model: str, peers: list[str], rounds: int) -> None:
         print(f"{family}, {prompts} x {n} x {tokens}: {ours}{theirs}", flush=True)
 
 
+async def decode_rate(policy: Any, sequences: int) -> float:
+    seconds = []
+    for tokens in (1, 1 + DECODED):
+        prompts = [random.choices(range(1000, 40000), k=PROMPT) for _ in range(sequences)]
+        start = time.perf_counter()
+        await policy.generate_batch.route([(p, {"max_tokens": tokens, "ignore_eos": True}) for p in prompts])
+        seconds.append(time.perf_counter() - start)
+    return sequences * DECODED / (seconds[1] - seconds[0])
+
+
+async def compare_decoding(rounds: int) -> None:
+    folder = resolve_model(MODEL)
+    plain = "bf16" if dtype_name() == "bfloat16" else "f16"
+    for name, quantization, weights in [(dtype_name(), None, plain), ("int8", "int8", "q8_0")]:
+        policy = await Generator.as_service("pytorch", {"model": MODEL, "quantization": quantization})
+        await decode_rate(policy, 8)
+        for sequences in (8, 64):
+            peer = functools.partial(llama_cpp_peer.decode_rate, folder, weights, sequences, PROMPT, DECODED)
+            rates = [(await decode_rate(policy, sequences), peer()) for _ in range(rounds)]
+            ours, theirs = map(statistics.median, zip(*rates, strict=True))
+            print(
+                f"decoding {sequences} sequences: Forge in {name} {ours:.0f} tokens/s; "
+                f"llama.cpp in {weights} {theirs:.0f} ({ours / theirs:.2f}x)",
+                flush=True,
+            )
+        await policy.shutdown()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "--peers", nargs="*", default=["transformers", "vllm"], choices=["transformers", "vllm"]
-    )
+    parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--families", nargs="+", default=["llama", "gemma3_text"])
+    parser.add_argument("--families", nargs="*", default=["llama", "gemma3_text"])
     args = parser.parse_args()
+    if "llama.cpp" in args.peers:
+        args.peers = [peer for peer in args.peers if peer != "llama.cpp"]
+        asyncio.run(compare_decoding(args.rounds))
     for family in args.families:
         if family == "llama":
             compare(family, MODEL, args.peers, args.rounds)

@@ -36,15 +36,15 @@ class Int8Linear:
             raise ConfigError(
                 "engine_args.quantization: int8 needs a CPU with AVX2, and a C compiler. Remove it."
             )
-        if len(weight) % 8 or weight.shape[1] % _INT8_BLOCK:
-            raise ConfigError(
-                f"engine_args.quantization: int8 needs layers with a multiple of {_INT8_BLOCK} inputs "
-                f"and of 8 outputs, and one has {weight.shape[1]} and {len(weight)}. Remove it."
-            )
         self._weight, self._bias = weight, bias
         self._bytes = torch.empty_like(weight, dtype=torch.uint8)
         self._scales = torch.empty(len(weight), dtype=torch.float32)
         self.quantize()
+
+    @staticmethod
+    def fits(weight: Tensor) -> bool:
+        """Whether the kernel takes a weight of this shape."""
+        return len(weight) % 8 == weight.shape[1] % _INT8_BLOCK == 0
 
     def quantize(self) -> None:
         """Take up the weight's current values."""

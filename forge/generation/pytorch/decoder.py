@@ -147,7 +147,7 @@ class Decoder(SlotRunner):
         return self._linear(stack([module.weight for module in modules]), stack(biases) if biases else None)
 
     def _linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
-        if not self._is_int8:
+        if not (self._is_int8 and Int8Linear.fits(weight)):
             return functools.partial(linear, weight=weight, bias=bias)
         self._quantized.append(Int8Linear(weight, bias))
         return self._quantized[-1]

@@ -392,7 +392,10 @@ def test_bf16_rounding_stays_within_gspos_bounds(tiny_model):
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("family", ["ernie4_5_moe", "glm4_moe"])  # in parameters, and in a buffer
-async def test_fp32_weights_are_computed_and_pushed_in_fp32(tmp_path, in_process, family, stored):
+async def test_fp32_weights_are_computed_and_pushed_in_fp32(
+    tmp_path, monkeypatch, in_process, family, stored
+):
+    monkeypatch.setenv("CC", "false")  # the C kernels round less often than transformers does
     folder = save_mixture(tmp_path, family, stored)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     expected = model.state_dict()
