@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import statistics
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,40 +31,54 @@ _TASKS, _TASKS_IN_LARGE_MIXTURE = 8, 4
 
 
 @dataclass
-class _Cost:
-    """What one task of a dataset takes."""
+class _Step:
+    """A trial step on some of one dataset's tasks."""
 
-    making: float
-    """Seconds of sampling, rewards and the recipe."""
-    training: float
-    longest: int
-    """The tokens in the longest episode."""
+    tasks: int
+    record: StepRecord
+    episodes: list[Episode]
+    metrics: dict[str, Any]
+    seconds: dict[str, float]
 
 
 async def try_on_the_model(plan: Plan, pools: list[RewardPool], longest: int, checklist: Checklist) -> None:
     """`longest` is the tokens in the longest row."""
-    config, watch, readings = plan.config, Stopwatch(), [0]
+    config, watch, readings, steps = plan.config, Stopwatch(), [0], []
     print("\nLoading the model, to try a few rows. Nothing is saved.\n", flush=True)
     async with open_services(config, plan.handles) as services, task_group() as background:
         reading = background.create_task(_keep_reading_memory(readings))
         with watch("start"):
             await services.start(policy="policy" in plan.meshes, trainer=True)
-        for pool in pools:
-            pool.services = services.shared
-        if "policy" in plan.meshes:  # the trainer may start from other weights than the generators
-            with watch("sync"):
-                await services.trainer.push_weights.call(1)
-                await services.policy.update_weights.fanout(1)
-        costs = [await _try_dataset(plan, services, tasks, checklist) for tasks in plan.training]
+            for pool in pools:
+                pool.services = services.shared
+            # A first step and the first pushes allocate memory, and take much longer than later ones.
+            await _sync(services, version=1)
+            await _take_step(plan, services, plan.training[0], 2)
+            await _sync(services, version=2)
+        for dataset in plan.training:
+            count = _TASKS_IN_LARGE_MIXTURE if plan.training[3:] else _TASKS
+            steps.append(await _take_step(plan, services, dataset, count))
+            _show_step(plan, dataset, steps[-1], checklist)
+        with watch("sync"):
+            await _sync(services, version=3)
         reading.cancel()
         readings.append(_memory_in_use())
-    _show_time(plan, costs, watch.take(), checklist)
+    _show_time(plan, steps, watch.take(), checklist)
     new_tokens = config.policy.sampling_params.max_tokens
-    _show_memory(plan, max(longest, *(cost.longest - new_tokens for cost in costs)), max(readings), checklist)
+    lengths = [len(e.prompt_ids) + len(e.token_ids) - new_tokens for step in steps for e in step.episodes]
+    _show_memory(plan, max([longest, *lengths]), max(readings), checklist)
 
 
-async def _try_dataset(plan: Plan, services: Services, dataset: TaskSet, checklist: Checklist) -> _Cost:
-    config, record, drawn = plan.config, StepRecord(1), itertools.cycle(trial_tasks(dataset))
+async def _sync(services: Services, version: int) -> None:
+    if "policy" in services.handles:
+        await services.trainer.push_weights.call(version)
+        await services.policy.update_weights.fanout(version)
+
+
+async def _take_step(plan: Plan, services: Services, dataset: TaskSet, count: int) -> _Step:
+    """Make a batch of so many tasks, and train on it at a rate of 0, so that the model stays as it is."""
+    config, record, watch = plan.config, StepRecord(1), Stopwatch()
+    drawn = itertools.cycle(trial_tasks(dataset))
 
     def take(count: int, record: StepRecord) -> list[Task]:
         return list(itertools.islice(drawn, count))
@@ -82,24 +95,26 @@ async def _try_dataset(plan: Plan, services: Services, dataset: TaskSet, checkli
     def tokenize(task: Task) -> list[Episode]:
         return dataset.tokenize(task.row)
 
-    tasks = take(_TASKS_IN_LARGE_MIXTURE if plan.training[3:] else _TASKS, record)
-    began = time.perf_counter()
-    episodes = list(await plan.recipe.batch(Run(config, plan.handles, record, take, sample, tokenize), tasks))
-    await services.add_reference_logprobs(episodes)
-    made = time.perf_counter()
-    if record.groups:
-        _show_groups(plan, dataset, record.groups, episodes, checklist)
-    metrics = await services.trainer.train_step.call_one(episodes)
-    trained = time.perf_counter()
+    run = Run(config, plan.handles, record, take, sample, tokenize)
+    with watch("batch"):
+        episodes = list(await plan.recipe.batch(run, take(count, record)))
+        await services.add_reference_logprobs(episodes)
+    with watch("gradient"):
+        metrics = await services.trainer.forward_backward.call_one(episodes)
+    with watch("optimizer"):
+        metrics |= await services.trainer.optim_step.call_one(lr=0)
+    return _Step(count, record, episodes, metrics, watch.take())
 
-    figures = [f"{metrics['tokens/trained']:,} tokens"]
-    measured = {key: metrics.get(key) for key in ("loss", "grad_norm", "logprob_gap")} | record.logged
-    figures += [f"{key} {value:.3g}" for key, value in measured.items() if value]
+
+def _show_step(plan: Plan, dataset: TaskSet, step: _Step, checklist: Checklist) -> None:
+    if step.record.groups:
+        _show_groups(plan, dataset, step.record.groups, step.episodes, checklist)
+    figures = [f"{step.metrics['tokens/trained']:,} tokens"]
+    measured = {key: step.metrics.get(key) for key in ("loss", "grad_norm", "logprob_gap")}
+    figures += [f"{key} {value:.3g}" for key, value in (measured | step.record.logged).items() if value]
     checklist.show("step", f"trained on {', '.join(figures)}", dataset=dataset.source.name)
-    if metrics["skipped"]:
-        checklist.warn("The loss or its gradient wasn't finite, so the step changed nothing. Check the loss.")
-    longest = max((len(episode.prompt_ids) + len(episode.token_ids) for episode in episodes), default=0)
-    return _Cost((made - began) / len(tasks), (trained - made) / len(tasks), longest)
+    if step.metrics["skipped"]:
+        checklist.warn("The loss or its gradient isn't finite, so such a step is skipped. Check the loss.")
 
 
 def _show_groups(
@@ -145,12 +160,18 @@ def _show_groups(
         )
 
 
-def _show_time(plan: Plan, costs: list[_Cost], seconds: dict[str, float], checklist: Checklist) -> None:
+def _show_time(plan: Plan, steps: list[_Step], seconds: dict[str, float], checklist: Checklist) -> None:
     config = plan.config
     is_weighted = any(tasks.source.weight for tasks in plan.training)
     weights = [(t.source.weight or 1.0) if is_weighted else len(t.rows) for t in plan.training]
-    making = config.prompts_per_step * statistics.fmean([cost.making for cost in costs], weights)
-    training = config.prompts_per_step * statistics.fmean([cost.training for cost in costs], weights)
+
+    def for_a_whole_batch(part: str) -> float:
+        per_task = [step.seconds[f"seconds/{part}"] / step.tasks for step in steps]
+        return config.prompts_per_step * statistics.fmean(per_task, weights)
+
+    making = for_a_whole_batch("batch")
+    update = for_a_whole_batch("gradient") + statistics.fmean(s.seconds["seconds/optimizer"] for s in steps)
+    training = update * config.trainer.updates_per_batch
     if config.weight_sync and plan.recipe.layout == "prompt":
         training += seconds["seconds/sync"]
     # Sampling and training gain from overlapping only on separate processors.
@@ -163,7 +184,7 @@ def _show_time(plan: Plan, costs: list[_Cost], seconds: dict[str, float], checkl
     checklist.show(
         "time",
         f"about {total} for {config.steps:,} steps of {step:.1f} s, without evaluations and checkpoints",
-        "scaled from this trial; larger batches take less for each row, and longer answers more",
+        "scaled from this trial; steps speed up as answers get shorter or more alike",
     )
 
 
