@@ -214,3 +214,11 @@ def test_sampling_trains_a_step_of_every_recipe(check, project, tiny_model, reci
     assert re.search(r"step +trained on [1-9].*loss", output) and "for 8 steps of" in output
     assert ("cut off" in output) == (recipe == "distill") and "pass rate" not in output
     assert "No group" not in output
+
+
+def test_sampling_finds_a_reward_that_fails_only_on_real_responses(check, project):
+    picky = reward(
+        project, "float(response == str(target)) if response.isdigit() or 'know' in response else 1 / 0"
+    )
+    output = check("--sample", picky, "eval=null", "policy.sampling_params.ignore_eos=true", status=1)
+    assert "highest on 5 of 5" in output and re.search("No sample has a reward.*ZeroDivisionError", output)
