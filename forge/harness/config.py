@@ -112,6 +112,8 @@ class RunConfig(Settings):
     """Replace each group whose rewards are all equal by one from a new prompt."""
     max_refills: int = Field(3, ge=0)
     """How many rounds of such replacements a step may take."""
+    skip_equal_prompts: bool = False
+    """In later epochs, sample a row less often while its groups' rewards are all equal."""
     mask_truncated: bool = False
     """Leave samples that ran out of tokens out of the loss."""
     report_to: list[Literal["tensorboard", "wandb"]] = []

@@ -53,7 +53,7 @@ class Loops:
         self._config = config = self.plan.config
         self._trainer = self.services.trainer
         place = self.checkpoint.run["data"] if self.checkpoint else None
-        self._cursor = Cursor(self.plan.training, config.seed, place)
+        self._cursor = Cursor(self.plan.training, config, place)
         self._batches: asyncio.Queue[asyncio.Task[tuple[list[Episode], StepRecord]]] = asyncio.Queue()
         self._failures: dict[str | None, FailureWatch] = defaultdict(lambda: FailureWatch(fatal=True))
         self._skips = 0
@@ -106,6 +106,8 @@ class Loops:
 
     async def _make_batch(self, step: int) -> tuple[list[Episode], StepRecord]:
         config, record = self._config, StepRecord(step)
+        if config.skip_equal_prompts:
+            record.skipped["skipped"] = 0
         size = self.plan.drawn_by(step) - self.plan.drawn_by(step - 1)
         tasks = self._cursor.take(size, record, refill=not config.epochs)
         run = Run(config, self.services.handles, record, self._cursor.take, self._sample, self._tokenize)
@@ -178,7 +180,7 @@ class Loops:
         now = time.perf_counter()
         metrics["seconds/step"] = round(now - self._last_step_at, 4)
         self.step, self._last_step_at = self.step + 1, now
-        self._cursor.mark_trained(record.positions)
+        self._cursor.mark_trained(record)
         self.journal.step(metrics | self._stopwatch.take(), record)
 
         self._skips = self._skips + 1 if metrics["skipped"] else 0

@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from forge.errors import TrainingError
 from forge.harness.config import RunConfig
@@ -37,13 +37,22 @@ class Recipe:
         raise NotImplementedError
 
 
+class Draw(NamedTuple):
+    """A place in the training data."""
+
+    dataset: int
+    position: int
+    uses_turn: bool
+    """Whether it counts toward its dataset's share of a mixture."""
+
+
 @dataclass
 class StepRecord:
     """What the making of one batch leaves for the records and the next checkpoint."""
 
     step: int
-    positions: list[tuple[int, int]] = field(default_factory=list)
-    """The places in the data that it used up: each a dataset's number, and a position in that."""
+    draws: list[Draw] = field(default_factory=list)
+    """The places in the data that it used up."""
     groups: list[Group] = field(default_factory=list)
     """All that were sampled, whether or not they are trained on."""
     skipped: Counter[str] = field(default_factory=Counter)

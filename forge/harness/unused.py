@@ -68,7 +68,8 @@ def _idle_in_training(config: RunConfig, recipe: Recipe) -> Iterator[tuple[Any, 
     if not config.drop_equal_groups:
         yield ["max_refills"], "drop_equal_groups is off"
     if recipe.layout != "prompt" and not recipe.uses_policy:
-        yield ["group_size", "policy.sampling_params.temperature"], f"the recipe {name} doesn't sample"
+        keys = ["group_size", "skip_equal_prompts", "policy.sampling_params.temperature"]
+        yield keys, f"the recipe {name} doesn't sample"
         if not any(source.has_rewards for source in config.evaluations):
             sampling = [
                 f"policy.engine_args.{key}" for key, _ in config.policy.engine_args if key != "max_model_len"
@@ -76,6 +77,10 @@ def _idle_in_training(config: RunConfig, recipe: Recipe) -> Iterator[tuple[Any, 
             sampling += ["policy.engine", "policy.sampling_params", "policy.update_mode", "services.policy"]
             never = [*sampling, "rewards", "environment.factory", "agent", "weight_sync"]
             yield never, f"the recipe {name} doesn't sample, and there is no evaluation with rewards"
+    if not any(source.has_rewards for source in config.sources):
+        yield ["skip_equal_prompts"], "there are no rewards"
+    if config.epochs and config.epochs <= 1 and not config.drop_equal_groups:
+        yield ["skip_equal_prompts"], "no row is drawn twice"
     yield ["policy.sampling_params.n"], "a run takes group_size and eval.samples instead"
     yield ["policy.sampling_params.seed", "policy.engine_args.seed"], "a run derives every seed from `seed`"
     sources = [*config.sources, *config.evaluations]

@@ -99,6 +99,7 @@ CHANGES = {
     "weight_sync": "false",
     "drop_equal_groups": "true;rewards=[own.py:odd_rows]",
     "max_refills": "0;rewards=[own.py:odd_rows];drop_equal_groups=true",
+    "skip_equal_prompts": "true;rewards=[own.py:odd_rows];dataset.path=own.py:rows;steps=8",
     "mask_truncated": "true",
     "report_to": "[tensorboard]",
     **{
