@@ -133,6 +133,8 @@ class Launch:
         """Start one mesh, which is not restarted."""
         if self.options.num_replicas != 1:
             raise ConfigError(f"An actor has one replica, not {self.options.num_replicas}. Use as_service.")
+        if self.options.num_spares:
+            raise ConfigError("An actor is never replaced, so it has no use for num_spares. Use as_service.")
         return ActorHandle(await self._start(args, kwargs, supervised=False))
 
     async def as_service(self, /, *args: Any, **kwargs: Any) -> ServiceHandle:

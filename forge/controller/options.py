@@ -12,6 +12,8 @@ class Options(Settings):
     """Processes (ranks) of one replica on each of its hosts."""
     num_replicas: int = Field(1, ge=1)
     """Independent copies behind a service."""
+    num_spares: int = Field(0, ge=0)
+    """Further replicas that are started but get no calls, each ready to take over from one that is lost."""
     hosts: int | None = Field(None, ge=1)
     """How many of the launcher's hosts each replica spans. Unset, it runs on the driver's."""
     with_gpus: bool = False
@@ -39,3 +41,8 @@ class Options(Settings):
     def world_size(self) -> int:
         """The ranks of one replica."""
         return self.procs * (self.hosts or 1)
+
+    @property
+    def total_replicas(self) -> int:
+        """The replicas that need room, spares included."""
+        return self.num_replicas + self.num_spares

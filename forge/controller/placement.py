@@ -12,7 +12,9 @@ from forge.runtime.base import Host, visible_gpus
 from forge.runtime.cluster import current_runtime, job_has_several_hosts
 from forge.runtime.loop import submit
 
-_GPU_FIXES = "Lower procs or num_replicas, share devices with gpu_group, or set with_gpus to false."
+_GPU_FIXES = (
+    "Lower procs, num_replicas or num_spares, share devices with gpu_group, or set with_gpus to false."
+)
 
 
 @dataclass(eq=False)
@@ -60,7 +62,7 @@ def check_placement(meshes: Mapping[str, Options]) -> None:
             )
         if options.with_gpus:
             key = ("group", options.gpu_group) if options.gpu_group else ("mesh", name)
-            groups.setdefault(key, {})[name] = options.procs * options.num_replicas
+            groups.setdefault(key, {})[name] = options.procs * options.total_replicas
     needs = {" sharing with ".join(members): max(members.values()) for members in groups.values()}
     if needs and sum(needs.values()) > (available := len(visible_gpus())):
         terms = " + ".join(f"{count} for {names}" for names, count in needs.items())
@@ -80,7 +82,7 @@ async def place_together(meshes: Mapping[str, Options]) -> AsyncIterator[None]:
         async with _placing:
             for name, options in sorted(meshes.items(), key=lambda mesh: _size(mesh[1]), reverse=True):
                 owner = object()
-                for _ in range(options.num_replicas):
+                for _ in range(options.total_replicas):
                     _reserved[await _claim(name, options, owner)] = job
 
     async def free() -> None:

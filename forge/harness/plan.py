@@ -250,6 +250,8 @@ def _leave_others_checkpoints_alone(config: RunConfig) -> None:
 def _check_services(config: RunConfig) -> None:
     from forge.harness.services import actor_class  # imports torch
 
+    if config.actors.trainer.num_spares:
+        raise ConfigError("actors.trainer.num_spares must be 0: a lost trainer restarts from its checkpoint.")
     for name, service in config.services.own.items():
         if not service.actor:
             hint = suggest(name, ["policy", "reference"]) if not service.args else ""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,26 +71,30 @@ class ReplicaSpec:
 
 
 class Replica:
-    """A supervised mesh. Its `state` is starting, healthy, restarting, draining, failed or stopped."""
+    """A supervised mesh. Its `state` is starting, healthy, spare, restarting, draining, failed or stopped."""
 
-    def __init__(self, spec: ReplicaSpec, index: int) -> None:
+    def __init__(self, spec: ReplicaSpec, index: int, is_spare: bool) -> None:
         self.index = index
+        self.is_spare = is_spare
+        """Whether it waits, once its actor is built, until it is needed. It has no state until then."""
+        self.is_leaving = False
         self.name = f"{spec.service_name} replica {index}" if spec.supervised else spec.service_name
         self.state = "starting"
         self.load = 0
         self.restarts = 0
         self.error: BaseException | None = None
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        """Resolves when the replica first serves, or is given up."""
+        """Resolves when the replica is first healthy or spare, or is given up."""
         self._spec = spec
         self._options = spec.options
         self._sessions: set[str] = set()
         self._streams = 0
-        self._released = asyncio.Event()
+        self._changed = asyncio.Event()
         self._drain_expired = False
         self._report: dict[str, Any] = {}
         self._reporting: asyncio.Task[None] | None = None
         self._report_failed = False
+        self._joining = False
         self._stopping = False
         self.mesh = self._new_mesh()
         self._supervisor = in_background(self._supervise(), on_error=self._give_up)
@@ -101,6 +105,18 @@ class Replica:
         if self.state == "draining":
             return self.mesh.alive and not self._drain_expired
         return self.state == "healthy"
+
+    @property
+    def needs_stand_in(self) -> bool:
+        """Whether it should be serving, but was lost and has no new actor yet."""
+        is_lost = self.state in ("restarting", "failed") and not (self._joining and self.mesh.alive)
+        return is_lost and self.started.done() and not self.is_spare and not self.is_leaving
+
+    def stand_in_for(self, lost: "Replica") -> None:
+        """Have this spare serve instead of `lost`, which becomes the spare."""
+        logger.info("%s, a spare, takes over from replica %d.", self.name, lost.index)
+        self.is_spare, lost.is_spare = False, True
+        self._set_state("starting")
 
     async def call(self, call: Call, on_reply: Callable[[Answer], object] | None = None) -> Answer:
         """Run a call on this replica. `on_reply` gets each rank's part of the answer as it arrives."""
@@ -123,17 +139,17 @@ class Replica:
     def release(self) -> None:
         """Undo `load += 1`."""
         self.load -= 1
-        self._released.set()
+        self._changed.set()
 
     def add_session(self, session_id: str) -> None:
         self._sessions.add(session_id)
 
     def remove_session(self, session_id: str) -> None:
         self._sessions.discard(session_id)
-        self._released.set()
+        self._changed.set()
 
     async def status(self) -> dict[str, Any]:
-        if self.state in ("healthy", "draining"):
+        if self.state in ("healthy", "spare", "draining"):
             # One that can't answer now keeps its last report, and isn't asked again until it has.
             if self._reporting is None or self._reporting.done():
                 self._reporting = in_background(self._refresh_report(), on_error=self._on_report_error)
@@ -150,6 +166,7 @@ class Replica:
 
     async def drain(self) -> None:
         """Take no new work, finish the present calls, and stop. Sessions and streams get `wait_timeout`."""
+        self.is_leaving = True
         if self.state == "healthy":
             self._set_state("draining")
         try:
@@ -173,8 +190,11 @@ class Replica:
 
     async def _drain_until(self, finished: Callable[[], bool]) -> None:
         while self.state == "draining" and self.mesh.alive and not finished():
-            self._released.clear()
-            await self._released.wait()
+            await self._next_change()
+
+    async def _next_change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
 
     async def _supervise(self) -> None:
         """Start a mesh, and replace it whenever it fails, until the limit is reached."""
@@ -198,31 +218,56 @@ class Replica:
             self.mesh, self._report, self._reporting = self._new_mesh(), {}, None
 
     async def _run_mesh(self) -> float:
-        """Start a mesh and serve until it fails. Returns the seconds that it served."""
-        spec, mesh, served = self._spec, self.mesh, False
+        """Start a mesh, and keep it until it fails. Returns the seconds that it was ready for."""
+        spec, mesh, ready_since = self._spec, self.mesh, None
         held = contextlib.AsyncExitStack()
         try:
             hosts = await held.enter_async_context(place(self.name, self._options, owner=spec))
-            held.push_async_callback(lambda: mesh.stop(teardown=served))
-            try:
-                async with timeout(self._options.start_timeout) as deadline:
-                    await mesh.start(spec.blueprint, hosts, self.index, self.restarts)
-                    async with spec.replay_state(self, self._options.wait_timeout if self.restarts else 0):
-                        await self._refresh_report()
-                        if served := mesh.alive:
-                            self._set_state("healthy")
-                            self._mark_started()
-            except TimeoutError:
-                if not deadline.expired():
-                    raise
-                raise ServiceUnavailableError(
-                    f"{self.name} didn't start within start_timeout ({self._options.start_timeout:g} s)."
-                ) from None
-            since = time.monotonic()
+            held.push_async_callback(lambda: mesh.stop(teardown=ready_since is not None))
+            async with self._start_deadline():
+                await mesh.start(spec.blueprint, hosts, self.index, self.restarts)
+            if self.is_spare and mesh.alive:
+                ready_since = time.monotonic()
+                await self._stand_by()
+            if mesh.alive:
+                await self._join()
+            ready_since = ready_since or time.monotonic()
             await asyncio.shield(mesh.ended)
-            return time.monotonic() - since
+            return time.monotonic() - ready_since
         finally:
             await to_the_end(held.aclose())
+
+    async def _stand_by(self) -> None:
+        """Wait as a spare until this replica is needed or lost."""
+        self._set_state("spare")
+        self._mark_started()
+        while self.state == "spare":
+            await self._next_change()
+
+    async def _join(self) -> None:
+        """Take on the service's state, and then its traffic."""
+        state_timeout = self._options.wait_timeout if self.restarts or self.started.done() else 0
+        self._joining = True
+        try:
+            async with self._start_deadline(), self._spec.replay_state(self, state_timeout):
+                await self._refresh_report()
+                if self.mesh.alive:
+                    self._set_state("healthy")
+                    self._mark_started()
+        finally:
+            self._joining = False
+
+    @contextlib.asynccontextmanager
+    async def _start_deadline(self) -> AsyncIterator[None]:
+        try:
+            async with timeout(self._options.start_timeout) as deadline:
+                yield
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise ServiceUnavailableError(
+                f"{self.name} didn't start within start_timeout ({self._options.start_timeout:g} s)."
+            ) from None
 
     def _give_up(self, error: BaseException) -> None:
         self.error = error
@@ -245,11 +290,11 @@ class Replica:
 
     def _on_mesh_failure(self) -> None:
         lost = "restarting" if self._spec.supervised else "failed"
-        self._set_state(lost if self.state == "healthy" else self.state)
+        self._set_state(lost if self.state in ("healthy", "spare") else self.state)
 
     def _set_state(self, state: str) -> None:
         self.state = state
-        self._released.set()
+        self._changed.set()
         self._spec.on_state_change()
 
     def _mark_started(self) -> None:

@@ -139,7 +139,7 @@ class Service:
                 self._supervised,
                 Blueprint(self._actor_class, arguments, options.procs, tp_size, env, given, server),
                 self._state.replayed_on,
-                self._router.on_state_change,
+                self._on_state_change,
             )
             await self.scale(options.num_replicas)
         except BaseException:
@@ -189,14 +189,17 @@ class Service:
         async with self._scaling:
             if self._stopping:
                 raise ServiceUnavailableError(f"{self.name} was shut down.")
-            # Keep the healthy ones, the oldest first.
-            usable = [replica for replica in self.replicas if replica.state in ("healthy", "restarting")]
-            needed = session and session.replica
-            kept = sorted(usable, key=lambda replica: (replica.state != "healthy", replica != needed))[:count]
-            if len(kept) < count:
+            serving, spares = self._choose(count, session)
+            missing = [False] * (count - len(serving)) + [True] * (self.options.num_spares - len(spares))
+            if missing:
                 check_placement({self.name: self.options.model_copy(update={"num_replicas": count})})
-                kept += await self._add(count - len(kept))
-            await asyncio.gather(*(self._remove(replica) for replica in self.replicas if replica not in kept))
+                for replica in self.replicas:  # new ones replace these, so no spare has to
+                    replica.is_leaving |= replica.state == "failed"
+                await self._add([Replica(self._spec, next(self._indices), is_spare) for is_spare in missing])
+                serving, spares = self._choose(count, session)  # a spare may have taken over meanwhile
+            await asyncio.gather(
+                *(self._remove(each) for each in self.replicas if each not in serving + spares)
+            )
 
     async def shutdown(self) -> None:
         if not self._stopping:
@@ -204,9 +207,24 @@ class Service:
             await shielded(self._stop())
         await self.stopped.wait()
 
-    async def _add(self, count: int) -> list[Replica]:
-        """Start replicas. If one of them can't start, none stays."""
-        added = [Replica(self._spec, next(self._indices)) for _ in range(count)]
+    def _choose(self, count: int, session: Session | None) -> tuple[list[Replica], list[Replica]]:
+        """The replicas to keep: at most `count` that serve, the healthy and oldest first, and the spares."""
+        usable = [each for each in self.replicas if each.state not in ("draining", "failed", "stopped")]
+        needed = session and session.replica
+        usable.sort(key=lambda replica: (replica.state != "healthy", replica != needed))
+        return [each for each in usable if not each.is_spare][:count], [
+            each for each in usable if each.is_spare
+        ]
+
+    def _on_state_change(self) -> None:
+        """Put a spare in the place of a lost replica, before the waiting calls find that there is none."""
+        spare = next((replica for replica in self.replicas if replica.state == "spare"), None)
+        if spare and (lost := next((each for each in self.replicas if each.needs_stand_in), None)):
+            spare.stand_in_for(lost)  # another change of state, which looks for the next pair
+        self._router.on_state_change()
+
+    async def _add(self, added: list[Replica]) -> None:
+        """Wait for new replicas to start. If one of them can't, none stays."""
         self.replicas += added
         try:
             for started in asyncio.as_completed([replica.started for replica in added]):
@@ -219,7 +237,6 @@ class Service:
         except BaseException:
             await asyncio.gather(*(self._remove(replica) for replica in added))
             raise
-        return added
 
     def _remove(self, replica: Replica) -> asyncio.Future[None]:
         async def remove() -> None:

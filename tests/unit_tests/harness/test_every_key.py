@@ -80,6 +80,7 @@ READING = {
 }
 PLACEMENT = {
     "num_replicas": "2",
+    "num_spares": "1",
     "hosts": "2",
     "with_gpus": "true",
     "gpu_group": "main",
