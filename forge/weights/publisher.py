@@ -17,13 +17,13 @@ from forge.util.schema import suggest
 from forge.util.tasks import in_thread
 from forge.weights.buckets import bucket_bytes
 from forge.weights.carriers import carriers
-from forge.weights.carriers.shm import NoSharedMemoryError
+from forge.weights.carriers.shm import NoSharedMemoryError, ShmCarrier
 from forge.weights.catalog import Catalog, checked_version
 from forge.weights.manifest import CarrierName, Manifest
 from forge.weights.ranks import Ranks
 from forge.weights.region import Region
 from forge.weights.retention import Retention
-from forge.weights.shards import Box, Layout, Offer, local_boxes
+from forge.weights.shards import Box, Layout, Offer, describe
 from forge.weights.store.address import StoreAddress
 
 logger = get_logger(__name__)
@@ -56,6 +56,15 @@ class Publisher:
         self._ranks: Ranks | None = None
         self._warned = False
 
+    async def prepare(
+        self, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype | None, uncast: Collection[str] = ()
+    ) -> None:
+        """Allocate the shared memory for the kept versions, so that the first pushes don't have to."""
+        if isinstance(carrier := self._carriers[self._preferred], ShmCarrier):
+            ranks = self._ranks = self._ranks or Ranks()
+            offers = await ranks.each(in_thread(lambda: describe(tensors, dtype, uncast)[0]))
+            await ranks.first(carrier.prepare, Layout(offers).size, self._retention.keep)
+
     async def publish(
         self,
         version: int,
@@ -71,16 +80,12 @@ class Publisher:
         ranks = self._ranks = self._ranks or Ranks()
         held: dict[str, dict[Box, torch.Tensor]] = {}
 
-        def describe() -> tuple[int, dict[str, Offer]]:
-            offers = {}
-            for name, tensor in tensors.items():
-                held[name] = local_boxes(name, tensor)
-                is_cast = tensor.is_floating_point() and name not in uncast
-                stored = dtype if dtype and is_cast else tensor.dtype
-                offers[name] = Offer(stored, tuple(tensor.shape), list(held[name]))
+        def offer() -> tuple[int, dict[str, Offer]]:
+            offers, boxes = describe(tensors, dtype, uncast)
+            held.update(boxes)
             return checked_version(version), offers
 
-        versions, offers = zip(*await ranks.each(in_thread(describe)), strict=True)
+        versions, offers = zip(*await ranks.each(in_thread(offer)), strict=True)
         if len(set(versions)) > 1:
             raise WeightsError(f"The ranks pushed different versions at once: {versions}.")
         layout = Layout(list(offers))

@@ -1,5 +1,6 @@
 """Shared memory with no name, which the kernel frees with its last user however that process ends."""
 
+import ctypes
 import functools
 import hashlib
 import mmap
@@ -15,6 +16,14 @@ from forge.errors import WeightsError
 
 SHM = "/dev/shm"
 PAGE = mmap.ALLOCATIONGRANULARITY
+_HUGE_PAGE = 2**21
+
+# Python's mmap can't choose an address, and its madvise holds the GIL.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.mmap.restype = ctypes.c_void_p
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
 
 
 def round_up(size: int, unit: int) -> int:
@@ -99,6 +108,40 @@ class Region:
 
     # A fresh mapping faults on every page, which costs many times more than the copy that follows.
     @functools.lru_cache(maxsize=8)  # noqa: B019
-    def map(self) -> mmap.mmap:
+    def map(self) -> memoryview:
+        """Map the region at an address that suits huge pages: aligned as its offset in the file is."""
+        space = memoryview(mmap.mmap(-1, self.size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE))
+        memory = space[(self.offset - _address(space)) % _HUGE_PAGE :][: self.size]
+        address, access = _address(memory), mmap.PROT_READ | mmap.PROT_WRITE
         with self.file.open() as fd:
-            return mmap.mmap(fd, self.size, offset=self.offset)
+            if (
+                _libc.mmap(address, self.size, access, mmap.MAP_SHARED | _MAP_FIXED, fd, self.offset)
+                != address
+            ):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return memory  # `space` unmaps it
+
+    def allocate(self, start: int, size: int) -> None:
+        """Give a stretch its pages, keeping what it holds. Without room, raise OSError instead of a SIGBUS.
+
+        Huge pages make copies a third faster, and spare every process that maps them its page faults.
+        """
+        first, stop = self.offset + start // PAGE * PAGE, self.offset + start + size
+        with self.file.open() as fd:
+            before = os.fstat(fd).st_blocks
+            for offset in range(first, stop, _HUGE_PAGE):
+                os.posix_fallocate(fd, offset, PAGE)  # the kernel makes a huge page only around a small one
+            if is_new := os.fstat(fd).st_blocks > before:
+                os.posix_fallocate(fd, stop - 1, 1)  # a huge page can't lie past the file's end
+                self._advise(_MADV_COLLAPSE, first, stop)
+            os.posix_fallocate(fd, first, stop - first)
+        if is_new:
+            self._advise(_MADV_POPULATE_WRITE, first, stop)
+
+    def _advise(self, advice: int, start: int, stop: int) -> None:
+        """Advice only affects speed, so a kernel that is too old or short of huge pages may refuse it."""
+        _libc.madvise(_address(self.map()) + start - self.offset, stop - start, advice)
+
+
+def _address(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))

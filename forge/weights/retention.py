@@ -7,7 +7,7 @@ from forge.weights.manifest import Manifest
 class Retention:
     def __init__(self, catalog: Catalog, keep: int) -> None:
         self._catalog = catalog
-        self._keep = keep
+        self.keep = keep
         self._known: dict[Key, Manifest] = {}  # a key's manifest never changes
 
     async def make_room(self, keys: list[Key]) -> list[Manifest]:
@@ -18,7 +18,7 @@ class Retention:
         pushed = sorted((key for key in keys if key.kind == "manifest"), key=lambda key: key.name)
         self._known = {key: self._known.get(key) or await self._read(key) for key in pushed}
         used = await self._catalog.in_use(keys)
-        displaced = pushed[: max(0, len(pushed) - self._keep + 1)]
+        displaced = pushed[: max(0, len(pushed) - self.keep + 1)]
         dropped = [key for key in displaced if key.subject not in used]
         for key in dropped:
             await self._catalog.delete(key)

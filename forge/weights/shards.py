@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,20 @@ class Offer(NamedTuple):
     dtype: torch.dtype
     shape: Shape
     boxes: list[Box]
+
+
+def describe(
+    tensors: Mapping[str, torch.Tensor], dtype: torch.dtype | None, uncast: Collection[str]
+) -> tuple[dict[str, Offer], dict[str, dict[Box, torch.Tensor]]]:
+    """Return this rank's offer of each tensor, and the values of the boxes in it."""
+    offers, held = {}, {}
+    for name, tensor in tensors.items():
+        held[name] = local_boxes(name, tensor)
+        is_cast = tensor.is_floating_point() and name not in uncast
+        offers[name] = Offer(
+            dtype if dtype and is_cast else tensor.dtype, tuple(tensor.shape), list(held[name])
+        )
+    return offers, held
 
 
 def local_boxes(name: str, tensor: Any) -> dict[Box, torch.Tensor]:

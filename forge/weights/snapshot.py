@@ -75,6 +75,8 @@ class Snapshot:
             raise WeightsError(f"The snapshot of version {self.version} was used after its fetch had ended.")
         overlaps = []
         for piece in spec.pieces:
+            if (piece.start, piece.shape) == (start, shape):
+                return view(self._image, piece.offset, spec.dtype, shape)
             low = tuple(map(max, start, piece.start))
             high = tuple(map(min, map(add, start, shape), map(add, piece.start, piece.shape)))
             if all(map(lt, low, high)):

@@ -31,6 +31,8 @@ class Volumes:
     def __init__(self, catalog: Catalog, kind: Literal["volume", "relay"] = "volume") -> None:
         self._catalog = catalog
         self._kind = kind
+        self._urls: dict[Key, str] = {}  # a volume's name is never used again
+        self._written: str | None = None
 
     async def register(self, name: str, url: str) -> None:
         """Announce a volume on this host."""
@@ -57,8 +59,9 @@ class Volumes:
 
     async def for_writing(self) -> str | None:
         """The name of this host's volume, which from now on is among those `written`."""
-        if name := await self.nearest():
+        if (name := await self.nearest()) and name != self._written:
             await self._catalog.put(Key("written", name, self._kind), b"")
+            self._written = name
         return name
 
     def written(self, keys: list[Key]) -> list[str]:
@@ -71,7 +74,8 @@ class Volumes:
         for key in await self._catalog.keys():
             if key.kind == self._kind and key.subject in names:
                 with suppress(KeyError):
-                    urls[key.subject] = str(await self._catalog.get(key), "utf-8")
+                    self._urls[key] = self._urls.get(key) or str(await self._catalog.get(key), "utf-8")
+                    urls[key.subject] = self._urls[key]
         return urls
 
     async def url(self, name: str) -> str:

@@ -51,11 +51,13 @@ class RelayCarrier:
         async with self._connect(str(name), SOURCE_SECONDS) as relay:
             base_push = previous.push if previous and bases else None
             reply = await _ask(relay, "reserve", push=draft.push, size=draft.size, previous=base_push)
-            image = as_bytes(self._region(reply["region"]).map())
+            region = self._region(reply["region"])
+            image = as_bytes(region.map())
             old = as_bytes(self._region(reply["base"]).map()) if reply["base"] else None
 
             def pack(span: tuple[int, int]) -> None:
                 offset, size = span
+                region.allocate(offset, size)
                 data = part.pack(image[offset : offset + size], offset)
                 change = (
                     _delta(old[offset : offset + size], data) if old is not None and span in bases else b""

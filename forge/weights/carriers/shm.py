@@ -1,8 +1,7 @@
 """One host: the trainer writes into shared memory, and readers use it where it lies."""
 
-import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from forge.errors import WeightsError
 from forge.util.tasks import in_thread, together
@@ -20,6 +19,14 @@ class NoSharedMemoryError(WeightsError):
 class ShmCarrier:
     def __init__(self, arena: SharedFile | None) -> None:
         self._arena = arena
+        self._prepared = 0  # the arena keeps its pages up to here, even where no version is
+
+    async def prepare(self, size: int, count: int) -> None:
+        """Allocate the memory for the first `count` images of `size` bytes, as far as there is room."""
+        with suppress(NoSharedMemoryError):  # the push that lacks it says so
+            for offset in range(0, count * size, size):
+                await in_thread(self._allocate, offset, size)
+                self._prepared = offset + size
 
     async def locate(self, push: str, size: int, kept: list[Manifest]) -> int:
         # The first gap that fits is, in steady state, the version just dropped, whose pages are all mapped.
@@ -31,7 +38,7 @@ class ShmCarrier:
         if self._arena and self._arena.is_reachable():
             for start, stop in _gaps(kept):
                 if start != stop:
-                    await in_thread(self._arena.release, start, stop)
+                    await in_thread(self._arena.release, max(start, self._prepared), stop)
 
     async def write(self, draft: Manifest, part: Part, previous: Manifest | None) -> list[Bucket]:
         image = as_bytes(self._region(draft).map())
@@ -51,14 +58,13 @@ class ShmCarrier:
     def _allocate(self, offset: int, size: int) -> None:
         if not (self._arena and self._arena.is_reachable()):
             raise NoSharedMemoryError(f"The trainer has no {SHM} in common with the driver")
-        with self._arena.open() as fd:
-            try:
-                os.posix_fallocate(fd, offset, size)  # writing to pages that can't be had would be a SIGBUS
-            except OSError as error:
-                raise NoSharedMemoryError(
-                    f"{SHM} has no room for {size / 1e6:.0f} MB more ({error.strerror}; in Docker, raise "
-                    "--shm-size)"
-                ) from error
+        try:
+            Region(self._arena, offset, size).allocate(0, size)
+        except OSError as error:
+            raise NoSharedMemoryError(
+                f"{SHM} has no room for {size / 1e6:.0f} MB more ({error.strerror}; in Docker, raise "
+                "--shm-size)"
+            ) from error
 
     def _region(self, manifest: Manifest) -> Region:
         if not (self._arena and self._arena.is_reachable()):

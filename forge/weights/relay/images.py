@@ -1,6 +1,5 @@
 """The images in one host's shared memory, and when their memory may be reused."""
 
-import mmap
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ class Image:
 
     def __init__(self, size: int) -> None:
         self.region = Region(SharedFile.create(size), 0, size)
-        self.memory = memoryview(mmap.mmap(self.region.file.fd, size))
+        self.memory = self.region.map()
         self.users = 0
         self.is_source = False
         """Whether a trainer wrote it here, and still keeps it."""
@@ -34,6 +33,7 @@ class Image:
     def open(self, bucket: Bucket) -> memoryview:
         """A bucket's place, for writing. It counts as unknown until it is added."""
         self._checksums.pop((bucket.offset, bucket.size), None)
+        self.region.allocate(bucket.offset, bucket.size)
         return self.memory[bucket.offset : bucket.offset + bucket.size]
 
     def add(self, bucket: Bucket, delta: bytes = b"") -> None:
