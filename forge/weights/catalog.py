@@ -8,6 +8,9 @@
     relay.NAME.HOST          the URL of that volume's relay
     written.NAME.KIND        a trainer has written to that store or relay
 
+All but manifests are claims: they are small, come and go with each update, and lie in a built-in store even
+where the rest is in torchstore.
+
 A store has no transactions, so each side writes its key before it looks for the other's. Of two that race,
 at least one sees the other.
 """
@@ -29,12 +32,13 @@ import psutil
 from forge.errors import WeightsError
 from forge.util.tasks import for_each, in_thread, to_the_end
 from forge.weights.region import host_id
-from forge.weights.store.address import StoreAddress
+from forge.weights.store.address import Store, StoreAddress, connect
 
 RENEWAL = 10.0
 EXPIRY = 60.0
 """Seconds without a renewal after which a holder on another host counts as dead."""
 _WRITER_WAIT = 1800.0  # seconds that a push waits for another trainer's
+_DATA = ("manifest", "bucket", "delta")  # the kinds of key that aren't claims
 
 
 class Key(NamedTuple):
@@ -54,19 +58,27 @@ class Catalog:
 
     def __init__(self, address: StoreAddress) -> None:
         self.address = address
-        self._store = address.connect()
+        self._data, self._claims = connect(address.url), connect(address.claims_url)
 
     async def put(self, key: Key, value: bytes | memoryview) -> None:
-        await self._store.put(".".join([self.address.run, *key]), value)
+        await self._store_of(key).put(".".join([self.address.run, *key]), value)
 
     async def get(self, key: Key) -> memoryview:
-        return await self._store.get(".".join([self.address.run, *key]))
+        return await self._store_of(key).get(".".join([self.address.run, *key]))
 
     async def delete(self, key: Key) -> None:
-        await self._store.delete(".".join([self.address.run, *key]))
+        await self._store_of(key).delete(".".join([self.address.run, *key]))
+
+    async def claims(self) -> list[Key]:
+        return await self._list(self._claims)
+
+    async def data(self) -> list[Key]:
+        """List the manifests, buckets and deltas."""
+        return await self._list(self._data)
 
     async def keys(self) -> list[Key]:
-        return [Key(*key.split(".")[1:]) for key in await self._store.keys(self.address.run)]
+        """List the claims first, so that if a writer isn't among them, what it wrote is listed."""
+        return await self.claims() + await self.data()
 
     async def clear(self) -> None:
         """Delete the run's keys and folders, unless its store has gone first."""
@@ -85,7 +97,7 @@ class Catalog:
         """Keep a version from being dropped, with a `lease` or a `pin`. Gives the key of its manifest."""
         version = checked_version(version)
         async with self._holding(kind, version):
-            manifests = [key for key in await self.keys() if key.kind == "manifest"]
+            manifests = [key for key in await self.data() if key.kind == "manifest"]
             found = [key for key in manifests if key.subject == str(version)]
             if not found:
                 raise missing(version, [key.subject for key in sorted(manifests, key=lambda key: key.name)])
@@ -110,6 +122,13 @@ class Catalog:
         """The versions that are pinned or being read."""
         leases = await self._living([key for key in keys if key.kind == "lease"])
         return {key.subject for key in keys if key.kind == "pin" or key in leases}
+
+    def _store_of(self, key: Key) -> Store:
+        return self._data if key.kind in _DATA else self._claims
+
+    async def _list(self, store: Store) -> list[Key]:
+        keys = [Key(*key.split(".")[1:]) for key in await store.keys(self.address.run)]
+        return [key for key in keys if self._store_of(key) is store]  # both may be clients of one server
 
     @asynccontextmanager
     async def _holding(self, kind: str, version: int) -> AsyncIterator[Key]:

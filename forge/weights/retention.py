@@ -23,7 +23,7 @@ class Retention:
         for key in dropped:
             await self._catalog.delete(key)
         if dropped:  # a reader may have seen a manifest just before it went
-            used = await self._catalog.in_use(await self._catalog.keys())
+            used = await self._catalog.in_use(await self._catalog.claims())
         for key in dropped:
             if key.subject in used:
                 await self.commit(self._known[key])

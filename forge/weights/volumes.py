@@ -40,7 +40,7 @@ class Volumes:
 
     async def forget(self, name: str) -> None:
         """Withdraw a volume, so that reading from it fails at once instead of waiting for a lost host."""
-        for key in await self._catalog.keys():
+        for key in await self._catalog.claims():
             if key.kind in ("volume", "relay", "written") and key.subject == name:
                 await self._catalog.delete(key)
 
@@ -49,7 +49,7 @@ class Volumes:
         if not self._catalog.address.several_hosts:
             return None
         for _ in range(math.ceil(_STARTUP / _POLL_SECONDS)):  # counted, so that a suspension uses up none
-            for key in await self._catalog.keys():
+            for key in await self._catalog.claims():
                 if key.kind == self._kind and key.name == host_id() and key.subject != other_than:
                     return key.subject
             await asyncio.sleep(_POLL_SECONDS)
@@ -71,7 +71,7 @@ class Volumes:
     async def urls(self, names: Collection[str]) -> dict[str, str]:
         """The URLs of those of these volumes that aren't lost."""
         urls = {}
-        for key in await self._catalog.keys():
+        for key in await self._catalog.claims():
             if key.kind == self._kind and key.subject in names:
                 with suppress(KeyError):
                     self._urls[key] = self._urls.get(key) or str(await self._catalog.get(key), "utf-8")

@@ -41,7 +41,7 @@ class StoreCarrier:
         async def visit(name: str) -> None:
             with suppress(WeightsError, KeyError):  # a volume that is lost has nothing left to free
                 volume = await self._volumes.open(name)
-                await clean(volume, await volume.keys())
+                await clean(volume, await volume.data())
 
         await clean(self._catalog, keys)
         await for_each(self._volumes.written(keys), visit, at_once=8)

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Protocol
 
+from forge.runtime.cluster import driver_address
 from forge.weights.region import SHM, SharedFile
 from forge.weights.store import torchstore
 from forge.weights.store.builtin import StoreClient, StoreServer
@@ -28,12 +29,18 @@ class Store(Protocol):
         """List the keys that begin with these whole parts."""
 
 
+def connect(url: str) -> Store:
+    return torchstore.TorchStore(url) if url.startswith(torchstore.SCHEME) else StoreClient(url)
+
+
 @dataclass(frozen=True)
 class StoreAddress:
     """All that a `Publisher` or `Fetcher` needs to join a run. It can be sent to another process."""
 
     url: str
     """`torchstore://NAME` or `tcp://:SECRET@HOST:PORT`."""
+    claims_url: str
+    """A built-in store for pins, leases and the like, which answers far sooner than torchstore."""
     run: str
     """Begins every key and names every folder, so that two runs never collide."""
     arena: SharedFile | None
@@ -46,9 +53,6 @@ class StoreAddress:
     @property
     def is_torchstore(self) -> bool:
         return self.url.startswith(torchstore.SCHEME)
-
-    def connect(self) -> Store:
-        return torchstore.TorchStore(self.url) if self.is_torchstore else StoreClient(self.url)
 
     def delete_at_the_end(self, folder: str) -> None:
         with self.ledger.open() as fd:
@@ -70,12 +74,17 @@ async def serving(use_torchstore: bool, name: str, host: str = "127.0.0.1") -> A
 @contextmanager
 def hosted(url: str, several_hosts: bool = False) -> Iterator[StoreAddress]:
     """Begin a run on the store at `url`. Leaving frees its shared memory and its folders."""
-    arena, ledger = None, SharedFile.create()
+    claims = None
+    if url.startswith(torchstore.SCHEME):
+        claims = StoreServer(driver_address() if several_hosts else "127.0.0.1")
+    run, arena, ledger = f"forge-{secrets.token_hex(6)}", None, SharedFile.create()
     with suppress(OSError):  # without /dev/shm, pushes go through the store
         arena = SharedFile.create(folder=SHM)
     try:
-        yield StoreAddress(url, f"forge-{secrets.token_hex(6)}", arena, ledger, several_hosts)
+        yield StoreAddress(url, claims.url if claims else url, run, arena, ledger, several_hosts)
     finally:
+        if claims:
+            claims.close()
         for folder in os.pread(ledger.fd, os.fstat(ledger.fd).st_size, 0).split(b"\0")[:-1]:
             shutil.rmtree(folder, ignore_errors=True)
         ledger.close()

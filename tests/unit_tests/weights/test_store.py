@@ -10,12 +10,13 @@ import torch
 from forge.errors import WeightsError
 from forge.util.device import get_device_name, get_torch_device, is_support_ipc
 from forge.weights.store import builtin
+from forge.weights.store.address import connect
 from tests.unit_tests.weights.support import assert_fetches, weights
 
 
 @pytest.mark.parametrize("store", ["built-in", "torchstore"], indirect=True)
 async def test_both_stores_behave_alike(store):
-    client, large = store.connect(), bytearray(range(256)) * 9000
+    client, large = connect(store.url), bytearray(range(256)) * 9000
     await client.put("a.small", b"old")
     await client.put("a.small", b"")
     await client.put("a.large", memoryview(large))
@@ -93,7 +94,7 @@ async def main():
     async with store.lend([]) as address:
         await Publisher(store=address).publish(7, {{}})
         async with store.pin(7):
-            assert sorted(key.split(".")[1] for key in await torchstore.keys()) == ["manifest", "pin"]
+            assert [key.split(".")[1] for key in await torchstore.keys()] == ["manifest"]
     assert await torchstore.keys() == []
     await torchstore.shutdown()
 

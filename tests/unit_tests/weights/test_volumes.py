@@ -21,8 +21,8 @@ async def store():
             yield address
 
 
-async def kinds(catalog):
-    return sorted({key.kind for key in await catalog.keys()})
+def kinds(keys):
+    return sorted({key.kind for key in keys})
 
 
 async def test_buckets_and_deltas_lie_in_the_volume_and_are_lost_with_it(store, fetcher):
@@ -33,8 +33,8 @@ async def test_buckets_and_deltas_lie_in_the_volume_and_are_lost_with_it(store, 
         for version in range(2):
             await publisher.publish(version, versions[version])
             await assert_fetches(fetcher, version, versions[version])
-        assert await kinds(Catalog(store)) == ["manifest", "volume", "written"]
-        assert await kinds(await registry.open("first")) == ["bucket", "delta"]
+        assert kinds(await Catalog(store).keys()) == ["manifest", "volume", "written"]
+        assert kinds(await (await registry.open("first")).data()) == ["bucket", "delta"]
     await registry.forget("first")
     with pytest.raises(WeightsError, match=r"Version 0 can't be read.*lost.*Push the weights again"):
         await assert_fetches(fetcher, 0, versions[0])
@@ -44,7 +44,7 @@ async def test_buckets_and_deltas_lie_in_the_volume_and_are_lost_with_it(store, 
         for version in range(2, 6):
             await publisher.publish(version, weights(version))
         await assert_fetches(fetcher, 5, weights(5))
-        assert len(await (await registry.open("second")).keys()) == 2  # a bucket for each version kept
+        assert len(await (await registry.open("second")).data()) == 2  # a bucket for each version kept
 
 
 async def test_a_push_gives_up_on_a_volume_that_never_starts(store, monkeypatch):
