@@ -1,8 +1,9 @@
 """Seconds to push SmolLM2-135M's 269 MB of bf16 weights and update the generators, in steady state.
 
-    python benchmarks/weight_sync.py [carriers] [size] [deltas]
+    python benchmarks/weight_sync.py [shm] [carriers] [size] [deltas]
 
-carriers  real actors, every value changed: each carrier, the stream, and torchstore tensor by tensor
+shm       real actors, every value changed: the default carrier on one host, taking turns with plain copies
+carriers  the same for more replicas, the other carriers, the stream, and torchstore tensor by tensor
 size      the same tensors and ten times as many, through shared memory in one process
 deltas    the bytes that readers fetch over real steps of the quickstart
 """
@@ -13,13 +14,13 @@ import itertools
 import statistics
 import sys
 import tempfile
+import timeit
 from collections.abc import Awaitable, Callable
 
 import psutil
 import torch
 import torchstore as ts
 from common import MODEL, PARAMETERS, chat, median_seconds, quickstart_rows
-from machine import copy_rate
 
 from forge.actors.generator import Generator
 from forge.actors.trainer import RLTrainer
@@ -89,46 +90,65 @@ class Sink(Generator):
         return self._fetcher.bytes_fetched
 
 
-async def carriers() -> None:
-    policy, trainer = await asyncio.gather(
-        Sink.as_service("pytorch", {"model": MODEL, "dtype": "bfloat16"}),
-        Source.as_actor(MODEL, dtype="bfloat16"),
-    )
+class Pair:
+    """A trainer and a generator service, and how long their updates take."""
 
-    async def steady(work: Callable[[], Awaitable[object]], rounds: int, warmups: int) -> float:
-        seconds = []
-        for _ in range(warmups + rounds):
-            await trainer.change_everything.call()
-            seconds.append(await median_seconds(work, rounds=1, warmups=0))
-        return statistics.median(seconds[warmups:])
-
-    async def sync() -> None:
-        await trainer.push_weights.call(version := next(versions))
-        await policy.update_weights.fanout(version)
-
-    async def tensor_by_tensor() -> None:
-        await trainer.put_each.call()
-        await policy.get_each.fanout()
-
-    def show(name: str, seconds: float, copies: int = 2) -> None:
-        limit = copies * SIZE / rate
-        print(f"{name:28}{seconds:.3f} s, {peer / seconds:.1f}x peer, {seconds / limit:.1f}x {copies} copies")
-
-    rate, peer = copy_rate(), await steady(tensor_by_tensor, 3, 1)
-    show("torchstore tensor by tensor", peer)
-    with tempfile.TemporaryDirectory() as folder:
-        ends = trainer.send.call, policy.receive.fanout
-        show(
-            "stream", await steady(lambda: asyncio.gather(*(end(f"ipc://{folder}/s") for end in ends)), 5, 1)
+    async def __aenter__(self) -> "Pair":
+        self.policy, self.trainer = await asyncio.gather(
+            Sink.as_service("pytorch", {"model": MODEL, "dtype": "bfloat16"}),
+            Source.as_actor(MODEL, dtype="bfloat16"),
         )
-        for carrier in ("torchstore", "dcp"):
-            await trainer.use_carrier.call(carrier, folder)
-            show(carrier, await steady(sync, 3, 2))
-        await trainer.use_carrier.call("shm", folder)
-        for replicas in (1, 2, 4):
-            await policy.scale(replicas)
-            show(f"shm, {replicas} replica(s)", await steady(sync, 15, 4), 1 + replicas)
-        await asyncio.gather(policy.shutdown(), trainer.shutdown())
+        self._plain = torch.ones(2, SIZE // 4)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.gather(self.policy.shutdown(), self.trainer.shutdown())
+
+    async def sync(self) -> None:
+        await self.trainer.push_weights.call(version := next(versions))
+        await self.policy.update_weights.fanout(version)
+
+    async def show(
+        self, name: str, work: Callable[[], Awaitable[object]], rounds: int, warmups: int, copies: int = 2
+    ) -> None:
+        """Each round also times a plain copy, since a shared machine's bandwidth changes by the second."""
+        seconds, plain = [], []
+        for _ in range(warmups + rounds):
+            await self.trainer.change_everything.call()
+            seconds.append(await median_seconds(work, rounds=1, warmups=0))
+            plain.append(statistics.median(timeit.repeat(self._copy, number=1, repeat=3)))
+        ours, limit = statistics.median(seconds[warmups:]), copies * statistics.median(plain[warmups:])
+        print(f"{name:28}{ours:.3f} s, {ours / limit:.1f}x {copies} copies, which take {limit:.3f} s")
+
+    def _copy(self) -> None:
+        self._plain[0].copy_(self._plain[1])
+
+
+async def shm() -> None:
+    async with Pair() as pair:
+        await pair.show("shm, 1 replica", pair.sync, 21, 3)
+
+
+async def carriers() -> None:
+    async def tensor_by_tensor() -> None:
+        await pair.trainer.put_each.call()
+        await pair.policy.get_each.fanout()
+
+    async def stream() -> None:
+        handle = f"ipc://{folder}/s"
+        await asyncio.gather(pair.trainer.send.call(handle), pair.policy.receive.fanout(handle))
+
+    with tempfile.TemporaryDirectory() as folder:
+        async with Pair() as pair:
+            await pair.show("torchstore tensor by tensor", tensor_by_tensor, 3, 1)
+            await pair.show("stream", stream, 5, 1)
+            for carrier in ("torchstore", "dcp"):
+                await pair.trainer.use_carrier.call(carrier, folder)
+                await pair.show(carrier, pair.sync, 3, 2)
+            await pair.trainer.use_carrier.call("shm", folder)
+            for replicas in (2, 4):
+                await pair.policy.scale(replicas)
+                await pair.show(f"shm, {replicas} replicas", pair.sync, 15, 4, copies=1 + replicas)
 
 
 async def size() -> None:
@@ -187,7 +207,7 @@ async def deltas(steps: int = 6) -> None:
 
 
 async def main(names: list[str]) -> None:
-    parts = {part.__name__: part for part in (carriers, size, deltas)}
+    parts = {part.__name__: part for part in (shm, carriers, size, deltas)}
     if not set(names) <= parts.keys():
         sys.exit(__doc__)
     await ts.initialize(strategy=ts.ControllerStorageVolumes())

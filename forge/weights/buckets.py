@@ -1,9 +1,12 @@
 """Lay tensors end to end in a flat image, and copy any stretch of that image out of them."""
 
 import bisect
+import ctypes
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import xxhash
@@ -12,10 +15,11 @@ from forge.errors import ConfigError
 from forge.weights.manifest import Shape
 from forge.weights.region import round_up
 
+T = TypeVar("T")
+
 ALIGNMENT = 64
 """Tensors and buckets start on multiples of this many bytes, so no element straddles two buckets."""
-IN_FLIGHT = 2
-"""Buckets that a rank packs at once, so that one leaves the device while the host handles the other."""
+_FROM_DEVICE = 2  # buckets at once, so that one leaves the device while the host handles the other
 
 
 def aligned_size(dtype: torch.dtype, shape: Shape) -> int:
@@ -81,15 +85,22 @@ class Part(NamedTuple):
         for offset in range(self.start, self.stop, self.bucket_size):
             yield offset, min(self.bucket_size, self.stop - offset)
 
+    def map_buckets(self, work: Callable[[int, int], T]) -> list[T]:
+        """Return `work(offset, size)` for each bucket, working on several at once."""
+        if self.device:
+            threads = ThreadPoolExecutor(_FROM_DEVICE)
+        else:  # a core for each bucket: cores that shared each tensor would mostly wait for one another
+            threads = ThreadPoolExecutor(torch.get_num_threads(), initializer=_compute_on_one_core)
+        with threads:
+            return list(threads.map(lambda span: work(*span), self.buckets()))
+
     def pack(self, out: torch.Tensor, offset: int) -> torch.Tensor:
         """Fill `out`, on the CPU, with the image's bytes from `offset` on, casting on the way."""
         if self.device is None:
             return self._gather(out, offset)
         # Cast on the device, so that only the stored bytes cross the bus, in one copy to pinned memory.
         with torch.accelerator.device_index(self.device.index):
-            pinned = torch.empty(
-                len(out), dtype=torch.uint8, device="cpu", pin_memory=True
-            )  # torch reuses it
+            pinned = torch.empty(len(out), dtype=torch.uint8, device="cpu", pin_memory=True)  # from a cache
             pinned.copy_(self._gather(torch.empty_like(out, device=self.device), offset))
         return out.copy_(pinned)
 
@@ -105,3 +116,10 @@ class Part(NamedTuple):
             if end < done:
                 out[end:done] = 0  # padding counts in checksums and deltas
         return out
+
+
+def _compute_on_one_core() -> None:
+    """Run this thread's torch operations serially. `torch.set_num_threads` would also affect new threads."""
+    torch.get_num_threads()  # a thread's first call sets its count
+    with suppress(AttributeError):  # a torch without OpenMP
+        ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)

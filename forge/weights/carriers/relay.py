@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import asdict
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -13,7 +12,7 @@ from forge.errors import WeightsError
 from forge.util.logging import get_logger
 from forge.util.tasks import for_each, in_thread, task_group
 from forge.weights import delta
-from forge.weights.buckets import IN_FLIGHT, Part, as_bytes, checksum
+from forge.weights.buckets import Part, as_bytes, checksum
 from forge.weights.carriers.staging import Staging
 from forge.weights.catalog import Catalog, Key
 from forge.weights.manifest import Bucket, Manifest
@@ -47,7 +46,6 @@ class RelayCarrier:
         name = await self._volumes.for_writing()
         before = previous.buckets if previous and previous.carrier == "relay" else []
         bases = {(bucket.offset, bucket.size): bucket.checksum for bucket in before if bucket.volume == name}
-        written: dict[int, tuple[Bucket, bytes]] = {}
         async with self._connect(str(name), SOURCE_SECONDS) as relay:
             base_push = previous.push if previous and bases else None
             reply = await _ask(relay, "reserve", push=draft.push, size=draft.size, previous=base_push)
@@ -55,19 +53,14 @@ class RelayCarrier:
             image = as_bytes(region.map())
             old = as_bytes(self._region(reply["base"]).map()) if reply["base"] else None
 
-            def pack(span: tuple[int, int]) -> None:
-                offset, size = span
+            def pack(offset: int, size: int) -> tuple[Bucket, bytes]:
                 region.allocate(offset, size)
-                data = part.pack(image[offset : offset + size], offset)
-                change = (
-                    _delta(old[offset : offset + size], data) if old is not None and span in bases else b""
-                )
-                base = bases[span] if change else None
-                written[offset] = Bucket(part.rank, offset, size, checksum(data), base, name), change
+                data, base = part.pack(image[offset : offset + size], offset), bases.get((offset, size))
+                change = _delta(old[offset : offset + size], data) if base and old is not None else b""
+                return Bucket(part.rank, offset, size, checksum(data), base if change else None, name), change
 
-            await for_each(part.buckets(), partial(in_thread, pack), IN_FLIGHT)
-            buckets = [written[offset][0] for offset in sorted(written)]
-            deltas = [written[offset][1] for offset in sorted(written)]
+            written = await in_thread(part.map_buckets, pack)
+            buckets, deltas = [bucket for bucket, _ in written], [change for _, change in written]
             report = {"buckets": list(map(asdict, buckets)), "delta_sizes": list(map(len, deltas))}
             await _ask(relay, "wrote", payload=b"".join(deltas), push=draft.push, **report)
         return buckets

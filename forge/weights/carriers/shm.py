@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from forge.errors import WeightsError
-from forge.util.tasks import in_thread, together
-from forge.weights.buckets import IN_FLIGHT, Part, as_bytes
+from forge.util.tasks import in_thread
+from forge.weights.buckets import Part, as_bytes
 from forge.weights.carriers.staging import Staging
 from forge.weights.catalog import Key
 from forge.weights.manifest import Bucket, Manifest
@@ -42,13 +42,7 @@ class ShmCarrier:
 
     async def write(self, draft: Manifest, part: Part, previous: Manifest | None) -> list[Bucket]:
         image = as_bytes(self._region(draft).map())
-
-        def pack(spans: list[tuple[int, int]]) -> None:
-            for offset, size in spans:
-                part.pack(image[offset : offset + size], offset)
-
-        spans, threads = list(part.buckets()), IN_FLIGHT if part.device else 1  # a CPU's copy uses every core
-        await together(in_thread(pack, spans[first::threads]) for first in range(threads))
+        await in_thread(part.map_buckets, lambda at, size: part.pack(image[at : at + size], at))
         return []  # nothing travels, so there is nothing to verify
 
     @asynccontextmanager

@@ -2,6 +2,7 @@
 
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 
 from forge.errors import WeightsError
 from forge.weights import delta
-from forge.weights.buckets import ALIGNMENT, copy_elements, view
+from forge.weights.buckets import ALIGNMENT, Part, copy_elements, view
 from forge.weights.manifest import FORMAT, Manifest
 from forge.weights.shards import Layout, Offer, local_boxes
 from tests.unit_tests.weights.support import bits, random_tensor, random_tensors
@@ -101,3 +102,15 @@ def test_newer_and_damaged_manifests_are_refused():
     for damaged in (b"", b"[]", b'{"format": 1}', STORED.read_bytes().replace(b"bfloat16", b"load")):
         with pytest.raises(WeightsError, match="damaged"):
             Manifest.from_json(damaged)
+
+
+def test_buckets_are_packed_on_one_core_each_and_other_threads_keep_their_cores():
+    before, part = torch.get_num_threads(), Part(0, 0, 200, [], bucket_size=64)
+    torch.set_num_threads(3)
+    try:
+        seen = part.map_buckets(lambda offset, size: (offset, size, torch.get_num_threads()))
+        with ThreadPoolExecutor() as later:
+            assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)
+    assert seen == [(0, 64, 1), (64, 64, 1), (128, 64, 1), (192, 8, 1)]

@@ -215,3 +215,16 @@ async def test_a_slice_is_a_view_and_stays_inside_its_tensor(publisher, fetcher)
         for outside in [(2, 0, 1), (0, -1, 3), (0, 5, 4), (1, 0, 97)]:
             with pytest.raises(WeightsError, match=r"'w1' has shape \(64, 96\)"):
                 snapshot.slice("w1", *outside)
+
+
+@pytest.mark.parametrize("carrier", ["shm"])
+async def test_prepared_memory_is_what_the_pushes_use(publisher, fetcher, store):
+    rows = 9000  # so that a version spans whole huge pages, and the second begins inside one
+    await publisher.prepare(weights(0, rows), torch.bfloat16)
+    prepared = os.fstat(store.arena.fd).st_blocks * 512
+    for version in range(3):
+        manifest = await publisher.publish(version, weights(version, rows))
+        assert os.fstat(store.arena.fd).st_blocks * 512 == prepared == 2 * manifest.size
+    await publisher.prepare(weights(0, 2 * rows), torch.bfloat16)  # over the versions, which must survive
+    for version in (1, 2):
+        await assert_fetches(fetcher, version, weights(version, rows))
