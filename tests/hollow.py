@@ -83,6 +83,8 @@ class HollowMemory(TorchDispatchMode):
                 else func(*args, **kwargs)
             )
         is_large = any(x.is_floating_point() and x.numel() > _LARGE for x in inputs)
+        if func is torch.ops.aten.mm.default:  # LoRA's small factors have a large product
+            is_large |= len(args[0]) * args[1].shape[1] > _LARGE
         if func.name() == "fsdp::all_gather_copy_in":  # returns this rank's part of the output, and all of it
             return args[1][: args[3]], args[1]
         is_view = func.is_view or torch.Tag.inplace_view in func.tags
