@@ -15,7 +15,7 @@ import socket
 import statistics
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 import psutil
 import torch
@@ -25,6 +25,7 @@ from forge.controller import ForgeActor, endpoint
 from forge.controller.provisioner import init_provisioner, shutdown
 from forge.controller.service.resources import Given
 from forge.types import LauncherConfig, ProvisionerConfig
+from forge.weights.buckets import checksum
 from forge.weights.catalog import Catalog
 from forge.weights.fetcher import Fetcher
 from forge.weights.publisher import Publisher
@@ -39,14 +40,18 @@ PORT = 26600
 versions = itertools.count()
 
 
+def digests(tensors: Iterable[torch.Tensor]) -> list[str]:
+    return [checksum(tensor.view(torch.uint8)) for tensor in tensors]
+
+
 class Rank(ForgeActor):
-    def __init__(self) -> None:
-        self.tensors = {f"w{i}": torch.ones(shape, dtype=torch.bfloat16) for i, shape in enumerate(SHAPES)}
-        self.plain: memoryview | None = None
+    def __init__(self, shapes: list[tuple[int, ...]] = SHAPES) -> None:
+        self.tensors = {f"w{i}": torch.rand(shape, dtype=torch.bfloat16) for i, shape in enumerate(shapes)}
+        self.plain = memoryview(bytearray(b"\1") * sum(tensor.nbytes for tensor in self.tensors.values()))
 
     @endpoint
-    def total(self) -> int:
-        return sum(int(tensor.view(torch.int16).sum()) for tensor in self.tensors.values())
+    def held(self) -> list[str]:
+        return digests(self.tensors.values())
 
     @endpoint
     def bytes_sent(self) -> int:
@@ -62,7 +67,7 @@ class Trainer(Rank):
     @endpoint
     def change(self) -> None:
         for tensor in self.tensors.values():
-            tensor.view(torch.int16).add_(1)
+            tensor.view(torch.int16).add_(1)  # negating would give a push the bytes of an earlier one
 
     @endpoint
     async def push(self, version: int) -> None:
@@ -81,7 +86,6 @@ class Trainer(Rank):
 
     @endpoint
     def send_plain(self, address: tuple[str, int]) -> None:
-        self.plain = self.plain or memoryview(bytearray(b"\1") * SIZE)
         with socket.create_connection(address) as connection:
             connection.sendall(self.plain)
 
@@ -99,6 +103,11 @@ class Reader(Rank):
                 tensor.copy_(snapshot.tensor(name))
 
     @endpoint
+    async def read(self, version: int) -> list[str]:
+        async with self.fetcher.fetch(version) as snapshot:
+            return digests(map(snapshot.tensor, snapshot.specs))
+
+    @endpoint
     async def get_each(self, store: str) -> None:
         torchstore = await import_torchstore()
         for name, tensor in self.tensors.items():
@@ -111,7 +120,6 @@ class Reader(Rank):
 
     @endpoint
     def receive_plain(self) -> None:
-        self.plain = self.plain or memoryview(bytearray(SIZE))
         with self.listener.accept()[0] as connection:
             receive_into(connection, self.plain)
 
@@ -138,7 +146,7 @@ async def speed() -> None:
         await reader.get_each.call(store)
 
     rounds = [(await timed(plain), await timed(sync)) for _ in range(14)][3:]
-    assert await reader.total.call_one() == await trainer.total.call_one(), "the reader differs"
+    assert await reader.held.call_one() == await trainer.held.call_one(), "the reader differs"
     tcp, ours = map(statistics.median, zip(*rounds, strict=True))
     print(f"plain TCP copy {tcp:.3f} s; full update {ours:.3f} s, {tcp / ours:.0%} of its rate", flush=True)
     peer = statistics.median([await timed(tensor_by_tensor) for _ in range(4)][1:])
@@ -147,14 +155,14 @@ async def speed() -> None:
 
 async def traffic() -> None:
     trainer = await Trainer.options(hosts=1).as_actor()
-    readers = await Reader.options(hosts=4, procs=2).as_actor()
+    readers = await Reader.options(hosts=4, procs=2).as_actor(shapes=[])  # they read the image in place
     for name in ("first update", "second update"):
         await trainer.change.call()
         before = await trainer.bytes_sent.call_one()
         await trainer.push.call(version := next(versions))
-        await readers.update.call(version)
+        read = await readers.read.call(version)
         sent = await trainer.bytes_sent.call_one() - before
-        assert set((await readers.total.call()).values()) == {await trainer.total.call_one()}
+        assert list(read.values()) == [await trainer.held.call_one()] * 8, "a reader differs"
         print(f"{name}: {sent / 1e6:.1f} MB left the trainer's host, {sent / SIZE:.3f} images", flush=True)
 
 
