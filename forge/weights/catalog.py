@@ -8,8 +8,8 @@
     relay.NAME.HOST          the URL of that volume's relay
     written.NAME.KIND        a trainer has written to that store or relay
 
-All but manifests are claims: they are small, come and go with each update, and lie in a built-in store even
-where the rest is in torchstore.
+Manifests, and the `torchstore` carrier's buckets and deltas, are data. The other keys are claims, which every
+update asks for many times. So they lie in a built-in store, even where the data is in torchstore.
 
 A store has no transactions, so each side writes its key before it looks for the other's. Of two that race,
 at least one sees the other.
@@ -38,7 +38,7 @@ RENEWAL = 10.0
 EXPIRY = 60.0
 """Seconds without a renewal after which a holder on another host counts as dead."""
 _WRITER_WAIT = 1800.0  # seconds that a push waits for another trainer's
-_DATA = ("manifest", "bucket", "delta")  # the kinds of key that aren't claims
+_DATA = ("manifest", "bucket", "delta")
 
 
 class Key(NamedTuple):
@@ -73,7 +73,6 @@ class Catalog:
         return await self._list(self._claims)
 
     async def data(self) -> list[Key]:
-        """List the manifests, buckets and deltas."""
         return await self._list(self._data)
 
     async def keys(self) -> list[Key]:

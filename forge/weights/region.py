@@ -124,7 +124,7 @@ class Region:
     def allocate(self, start: int, size: int) -> None:
         """Give a stretch its pages, keeping what it holds. Without room, raise OSError instead of a SIGBUS.
 
-        Huge pages make copies a third faster, and spare every process that maps them its page faults.
+        Huge pages make copies faster, and spare every process that maps them most of its page faults.
         """
         first, stop = self.offset + start // PAGE * PAGE, self.offset + start + size
         with self.file.open() as fd:

@@ -33,9 +33,8 @@ def describe(
     for name, tensor in tensors.items():
         held[name] = local_boxes(name, tensor)
         is_cast = tensor.is_floating_point() and name not in uncast
-        offers[name] = Offer(
-            dtype if dtype and is_cast else tensor.dtype, tuple(tensor.shape), list(held[name])
-        )
+        stored = dtype if dtype and is_cast else tensor.dtype
+        offers[name] = Offer(stored, tuple(tensor.shape), list(held[name]))
     return offers, held
 
 

@@ -31,8 +31,6 @@ class Volumes:
     def __init__(self, catalog: Catalog, kind: Literal["volume", "relay"] = "volume") -> None:
         self._catalog = catalog
         self._kind = kind
-        self._urls: dict[Key, str] = {}  # a volume's name is never used again
-        self._written: str | None = None
 
     async def register(self, name: str, url: str) -> None:
         """Announce a volume on this host."""
@@ -59,9 +57,8 @@ class Volumes:
 
     async def for_writing(self) -> str | None:
         """The name of this host's volume, which from now on is among those `written`."""
-        if (name := await self.nearest()) and name != self._written:
+        if name := await self.nearest():
             await self._catalog.put(Key("written", name, self._kind), b"")
-            self._written = name
         return name
 
     def written(self, keys: list[Key]) -> list[str]:
@@ -74,8 +71,7 @@ class Volumes:
         for key in await self._catalog.claims():
             if key.kind == self._kind and key.subject in names:
                 with suppress(KeyError):
-                    self._urls[key] = self._urls.get(key) or str(await self._catalog.get(key), "utf-8")
-                    urls[key.subject] = self._urls[key]
+                    urls[key.subject] = str(await self._catalog.get(key), "utf-8")
         return urls
 
     async def url(self, name: str) -> str:
