@@ -1,6 +1,6 @@
-// x @ weight.T for the few rows of a decode step, where a library would spend its time repacking the weights.
+// x @ weight.T, without the repacking of the weights that takes most of a library's time on a few rows.
 //
-// Here the weights are read as they lie, and only x is packed: a register holds 8 bytes of each of ROWS rows,
+// The weights are read as they lie, and only x is packed: a register holds 8 bytes of each of ROWS rows,
 // and meets 8 bytes of one output's weights at a time. If INT8 is 1, both are quantised.
 
 #include "vectors.h"
@@ -9,6 +9,7 @@
 #define TALL 3                      // registers of rows in a tile
 #define WIDE (LANES == 16 ? 8 : 4)  // outputs in a tile
 #define BLOCK 64                    // values of x that share an int8 scale
+#define SLAB_BYTES (256 << 10)
 
 typedef uint64_t steps __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint64_t step __attribute__((aligned(1), may_alias));
@@ -134,29 +135,39 @@ INLINE void tile(real *out, const Panel *x, const stored *weight, const float *s
     for (int m = 0; m < tall; m++) write(out + m * ROWS * outputs, results[m], rows - m * ROWS, outputs);
 }
 
-// `scratch` takes the packed x. It is aligned, and as large as x with 7 more rows.
-void linear(real *out, const real *x, const stored *weight, const float *scales, steps *scratch, i64 rows,
-            i64 outputs, i64 width) {
+static void multiply(real *out, const real *x, const stored *weight, const float *scales, i64 rows, i64 outputs,
+                     i64 width) {
     const i64 count = (rows + ROWS - 1) / ROWS, length = width * sizeof(stored) / 8, blocks = INT8 * width / BLOCK;
     const i64 tiles = (count + TALL - 1) / TALL, pace = (8 * WIDE + tiles - 1) / tiles;
+    steps *packed = aligned_alloc(sizeof(steps), count * (length + 2 * blocks) * sizeof(steps)), *next = packed;
     Panel panels[count];
-    for (i64 i = 0; i < count; i++, scratch += length + 2 * blocks)
-        panels[i] = (Panel){scratch, (floats *)(scratch + length), (ints *)(scratch + length + blocks)};
+    for (i64 i = 0; i < count; i++, next += length + 2 * blocks)
+        panels[i] = (Panel){next, (floats *)(next + length), (ints *)(next + length + blocks)};
 #pragma omp parallel
     {
 #pragma omp for schedule(static, ROWS)
         for (i64 row = 0; row < count * ROWS; row++)
             pack(panels[row / ROWS], row % ROWS, x + (row < rows ? row : 0) * width, width);
-#pragma omp for nowait
+#pragma omp for schedule(guided, 2) nowait
         for (i64 n = 0; n < outputs; n += WIDE) {
             const char *ahead = (const char *)(weight + (n + WIDE) * width);
             for (i64 i = 0; i < tiles; i++, ahead += pace * length) {
                 i64 first = i * count / tiles, tall = (i + 1) * count / tiles - first, row = first * ROWS;
-#define TILE(tall) tile(out + row * outputs + n, panels + first, weight + n * width, scales + n, rows - row, outputs, width, tall, ahead, pace)
+#define TILE(tall) \
+    tile(out + row * outputs + n, panels + first, weight + n * width, scales + n, rows - row, outputs, width, tall, \
+         ahead, pace)
                 tall == 3 ? TILE(3) : tall == 2 ? TILE(2) : TILE(1);
             }
         }
     }
+    free(packed);
+}
+
+// Many rows go in slabs, which stay in a core's cache while the weights pass.
+void linear(real *out, const real *x, const stored *weight, const float *scales, i64 rows, i64 outputs, i64 width) {
+    const i64 slab = 96 * (1 + SLAB_BYTES / (96 * width * sizeof(stored)));
+    for (i64 row = 0; row < rows; row += slab)
+        multiply(out + row * outputs, x + row * width, weight, scales, rows - row < slab ? rows - row : slab, outputs, width);
 }
 
 #endif

@@ -1,4 +1,4 @@
-"""Linear layers for sampling, on `matmul.c`."""
+"""Linear layers for sampling, on `matmul.c`. They have no gradient."""
 
 import functools
 from typing import Any
@@ -12,31 +12,41 @@ from forge.kernels.build import call, is_plain, library
 _INT8_BLOCK = 64
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Do what torch's `linear` does, without a gradient."""
-    outputs, width = weight.shape
-    if (
-        is_plain(x, weight)
-        and outputs % 8 == width % 4 == 0
-        and x.shape[-1] == width
-        and 0 < x.numel() <= width * _max_rows(x.dtype)
-        and weight.is_contiguous()
-        and (kernels := _kernels(x.dtype, int8=False))
-    ):
-        return _multiply(kernels, x, weight, None, bias)
-    return torch.nn.functional.linear(x, weight, bias)
+class Linear:
+    """A linear layer that uses the kernel where that is faster than torch. It reads `weight` at each call."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+        self._outputs, self._width = weight.shape
+        fits = is_plain(weight) and weight.is_contiguous() and self._outputs % 8 == self._width % 4 == 0
+        self._kernels: Any = _kernels(weight.dtype, int8=False) if fits else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        suits = (
+            self._kernels
+            and type(x) is Tensor
+            and (x.dtype, x.shape[-1]) == (self._weight.dtype, self._width)
+        )
+        if suits and 0 < x.numel() <= self._width * _max_rows(x.dtype):
+            return self._multiply(x, self._weight, None)
+        return torch.nn.functional.linear(x, self._weight, self._bias)
+
+    def _multiply(self, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
+        out, rows = x.new_empty(*x.shape[:-1], self._outputs), x.numel() // self._width
+        call(self._kernels.linear, out, x.contiguous(), weight, scales, rows, self._outputs, self._width)
+        return out if self._bias is None else out.add_(self._bias)
 
 
-class Int8Linear:
+class Int8Linear(Linear):
     """A linear layer in 8-bit integers, with a scale for each output and for each 64 values of its input."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._kernels: Any = is_plain(weight) and _kernels(weight.dtype, int8=True)
+        super().__init__(weight, bias)
+        self._kernels = _kernels(weight.dtype, int8=True) if is_plain(weight) else None
         if not self._kernels:
             raise ConfigError(
                 "engine_args.quantization: int8 needs a CPU with AVX2, and a C compiler. Remove it."
             )
-        self._weight, self._bias = weight, bias
         self._bytes = torch.empty_like(weight, dtype=torch.uint8)
         self._scales = torch.empty(len(weight), dtype=torch.float32)
         self.quantize()
@@ -48,18 +58,10 @@ class Int8Linear:
 
     def quantize(self) -> None:
         """Take up the weight's current values."""
-        call(self._kernels.quantize, self._bytes, self._scales, self._weight, *self._weight.shape)
+        call(self._kernels.quantize, self._bytes, self._scales, self._weight, self._outputs, self._width)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return _multiply(self._kernels, x, self._bytes, self._scales, self._bias)
-
-
-def _multiply(kernels: Any, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
-    outputs, width = weight.shape
-    rows = x.numel() // width
-    out, scratch = x.new_empty(*x.shape[:-1], outputs), x.new_empty(rows + 7, width)
-    call(kernels.linear, out, x.contiguous(), weight, scales, scratch, rows, outputs, width)
-    return out if bias is None else out.add_(bias)
+        return self._multiply(x, self._bytes, self._scales)
 
 
 def _kernels(dtype: torch.dtype, int8: bool) -> Any:

@@ -13,7 +13,7 @@ from forge.generation.config import EngineArgs
 from forge.generation.protocol import Weights
 from forge.generation.pytorch.cache import KVCache, SlotRunner
 from forge.generation.pytorch.native import best_ops
-from forge.kernels.matmul import Int8Linear, linear
+from forge.kernels.matmul import Int8Linear, Linear
 from forge.models.attention import AncestorMask, attend
 from forge.models.loading import named_weights
 from forge.models.tree import PrefixTree
@@ -22,7 +22,6 @@ from forge.util.cores import release_free_memory
 # The dimension that tensor parallelism splits. Everything else is whole on every rank.
 _SPLIT = {"q_proj": 0, "k_proj": 0, "v_proj": 0, "gate_proj": 0, "up_proj": 0, "o_proj": 1, "down_proj": 1}
 
-Linear = Callable[[torch.Tensor], torch.Tensor]
 Attention = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
@@ -148,7 +147,7 @@ class Decoder(SlotRunner):
 
     def _linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
         if not (self._is_int8 and Int8Linear.fits(weight)):
-            return functools.partial(linear, weight=weight, bias=bias)
+            return Linear(weight, bias)
         self._quantized.append(Int8Linear(weight, bias))
         return self._quantized[-1]
 

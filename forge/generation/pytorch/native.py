@@ -11,7 +11,7 @@ from forge.generation.pytorch.ops import TorchOps
 from forge.kernels.attention import SlotAttention
 from forge.kernels.build import call, library
 from forge.kernels.layers import SILU
-from forge.kernels.matmul import linear
+from forge.kernels.matmul import Linear
 
 
 def best_ops(
@@ -29,7 +29,7 @@ def use_native_linear(model: torch.nn.Module) -> None:
     def forward(module: torch.nn.Linear, x: Tensor) -> Tensor:
         if torch.is_grad_enabled():
             return torch.nn.Linear.forward(module, x)
-        return linear(x, module.weight, module.bias)
+        return Linear(module.weight, module.bias)(x)
 
     for module in model.modules():
         if type(module) is torch.nn.Linear:

@@ -57,7 +57,7 @@ def test_linear(dtype):
         x, weight, bias = (
             torch.randn(shape).to(dtype) for shape in [(rows, width), (outputs, width), outputs]
         )
-        found = matmul.linear(x, weight, bias)
+        found = matmul.Linear(weight, bias)(x)
         assert_near([found], [functional.linear(x.float(), weight.float(), bias.float())], dtype)
 
 
@@ -72,8 +72,8 @@ def test_int8_linear_is_the_product_of_the_rounded_values(processor, dtype):
             matmul.Int8Linear(torch.ones(8, 64), None)
         return
     rng = random.Random(0)
-    for rows in [*range(1, 27), 49, 100]:
-        outputs, width = 8 * rng.randint(1, 9), 64 * rng.randint(1, 5)
+    for rows in [*range(1, 27), 49, 200]:
+        outputs, width = 8 * rng.randint(1, 9), 64 * rng.randint(1, 5) if rows < 200 else 4096
         x, weight = (torch.randn(rows, width) ** 3).to(dtype), torch.zeros(outputs, width, dtype=dtype)
         x[0, :64] = 0
         layer = matmul.Int8Linear(weight, None)
