@@ -24,8 +24,6 @@ from forge.util.logging import get_logger
 
 logger = get_logger(__name__)
 
-_READERS = 8  # of a mesh's replies; each read is a trip to another thread, so one alone falls behind
-
 # Monarch's deadlines go by the clock, so it takes a suspended job for dead. Lifelines do their work instead.
 _DEADLINES = (
     "HYPERACTOR_CHANNEL_RECONNECT_TIMEOUT",
@@ -84,6 +82,7 @@ class _WorkerActor(Actor):
     async def handle(self, ticket: int, message: tuple[Any, ...]) -> None:
         """Start on a message and return at once, so that calls overlap."""
         in_background(self._answer(ticket, message))
+        await asyncio.sleep(0)  # so that a quick call's reply leaves before Monarch's bookkeeping
 
     @endpoint(explicit_response_port=True, instrument=False)
     async def never_answer(self, port: Any) -> None:
@@ -102,14 +101,13 @@ class WorkerMesh(Procs):
     def __init__(self, procs: ProcMesh) -> None:
         self._procs = procs
         _register_exit_handler()
-        self._port, replies = Channel[tuple[int, Reply] | None].open()
+        self._port, self._replies = Channel[tuple[int, Reply] | None].open()
         actors = procs.spawn("forge", _WorkerActor, self._port)
         self._endpoints = [actors.slice(procs=index).handle for index in range(procs.size())]
         self._tickets = itertools.count()
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
         self._death: BaseException | None = None
-        for _ in range(_READERS):
-            in_background(self._deliver(replies), on_error=self._fail)
+        self._reads: set[asyncio.Future[tuple[int, Reply] | None]] = set()
         self._watchdog = in_background(self._watch(actors), on_error=self._fail)
 
     def send(self, index: int, message: tuple[Any, ...]) -> asyncio.Future[Reply]:
@@ -119,6 +117,9 @@ class WorkerMesh(Procs):
                 raise self._death
             self._endpoints[index].broadcast(ticket, message)
             self._waiting[ticket] = reply
+            # One read for each message. Beginning it is slow, and now that overlaps with the rank's work.
+            self._reads.add(read := self._replies.recv().as_asyncio())
+            read.add_done_callback(self._deliver)
         except Exception as error:  # Monarch too refuses at once if it knows the mesh to be dead
             reply.set_exception(error)
         return reply
@@ -129,8 +130,8 @@ class WorkerMesh(Procs):
                 await self._procs.stop()
             finally:
                 self._watchdog.cancel()
-                for _ in range(_READERS):
-                    self._port.send(None)  # ends a `_deliver`
+                for _ in self._reads:
+                    self._port.send(None)  # nothing else ends a read
 
         # Monarch fails to stop what has died, or is slow over a lost host. The guards end the ranks anyway.
         releasing = in_background(
@@ -144,8 +145,11 @@ class WorkerMesh(Procs):
             return f"was killed by {name}" + (", perhaps for lack of memory" if name == "SIGKILL" else "")
         return super().explain(error)
 
-    async def _deliver(self, replies: Any) -> None:
-        while answer := await replies.recv():
+    def _deliver(self, read: asyncio.Future[tuple[int, Reply] | None]) -> None:
+        self._reads.remove(read)
+        if error := read.exception():
+            self._fail(error)
+        elif answer := read.result():
             ticket, reply = answer
             if (waiter := self._waiting.pop(ticket, None)) and not waiter.cancelled():
                 waiter.set_result(reply)
