@@ -75,7 +75,7 @@ async def _train(loops: Loops) -> int:
             return loops.step
         except BaseException as error:
             [trainer] = await services.trainer.status()
-            is_stuck = isinstance(error, CallTimeoutError) and str(error).startswith(f"{name} didn't")
+            is_stuck = isinstance(error, CallTimeoutError) and error.mesh_name == name
             is_alive = trainer["state"] == "healthy" and not is_stuck
             if is_alive:
                 await loops.save_before_stopping()

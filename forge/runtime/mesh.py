@@ -34,6 +34,9 @@ _FORWARDED = ("FORGE_", "HF_", "NCCL_", "PYTORCH_", "TORCH", "TRANSFORMERS_", "V
 class CallTimeoutError(ServiceUnavailableError):
     """A replica took longer over a call than its `call_timeout`."""
 
+    mesh_name: str | None = None
+    """Whose call it was. Only the driver's own errors say."""
+
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -216,8 +219,11 @@ class Mesh:
             call.overdue = True
             self._fail_unless_finished(call, f"hung: it is stuck in {name}, past its call_timeout")
             if call.waiter and not call.waiter.done():
-                message = f"{self.name} didn't finish {name} within call_timeout ({timeout:g} s)."
-                call.waiter.set_exception(CallTimeoutError(message))
+                error = CallTimeoutError(
+                    f"{self.name} didn't finish {name} within call_timeout ({timeout:g} s)."
+                )
+                error.mesh_name = self.name
+                call.waiter.set_exception(error)
 
         # A rank that ran ahead after an error would meet its peers in the wrong collective.
         in_lockstep = serial and len(self._ranks) > 1
