@@ -1,6 +1,7 @@
 """The job's weight store, which lives in the driver for as long as any Generator or RLTrainer does."""
 
 import asyncio
+import importlib.metadata
 import importlib.util
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -66,6 +67,7 @@ class WeightStore:
                 store = serving(not obstacle, torchstore.DRIVERS_STORE, driver_address())
                 url = await stack.enter_async_context(store)
             catalog = Catalog(stack.enter_context(hosted(url, job_has_several_hosts())))
+            await reuse_reply_ports(catalog.address)
             stack.push_async_callback(catalog.clear)
             self._volumes = VolumeKeeper(catalog)
             stack.push_async_callback(self._volumes.close)
@@ -78,6 +80,17 @@ class WeightStore:
             if not self._users:
                 self._catalog = None
                 await self._stack.aclose()
+
+
+async def reuse_reply_ports(store: StoreAddress) -> None:
+    """Keep this process's calls to the driver's torchstore from growing the driver. It outlives them all."""
+    is_drivers = store.url == torchstore.SCHEME + torchstore.DRIVERS_STORE
+    if is_drivers and importlib.metadata.version("torchstore").startswith("0.1."):  # its client is known
+        from forge.runtime.reply_ports import PortReusingActor  # imports Monarch
+
+        client = await (await torchstore.import_torchstore()).client(torchstore.DRIVERS_STORE)
+        client._controller = PortReusingActor(client._controller)
+        client.strategy.storage_volumes = PortReusingActor(client.strategy.storage_volumes)
 
 
 def _obstacle_to_torchstore() -> str | None:

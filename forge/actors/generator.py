@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from forge.actors._model_actor import ModelActor
-from forge.actors._store import WeightStore
+from forge.actors._store import WeightStore, reuse_reply_ports
 from forge.controller import endpoint
 from forge.controller.options import Options
 from forge.controller.service.resources import Given
@@ -112,6 +112,10 @@ class Generator(ModelActor):
     @classmethod
     def tensor_parallel_size(cls, arguments: dict[str, Any]) -> int:
         return (arguments.get("engine_args") or {}).get("tensor_parallel_size", 1)
+
+    async def setup(self) -> None:
+        await super().setup()
+        await reuse_reply_ports(self._weight_store)
 
     def report(self) -> dict[str, Any]:
         return {"version": self._engine.version, "context": self._engine.context}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forge.actors._model_actor import ModelActor
-from forge.actors._store import WeightStore
+from forge.actors._store import WeightStore, reuse_reply_ports
 from forge.controller import endpoint
 from forge.controller.options import Options
 from forge.controller.service.resources import Given
@@ -140,6 +140,10 @@ class RLTrainer(ModelActor):
         self._release_gpu_cache()
         if self._config.checkpoint.enable and self.engine.step % self._config.checkpoint.interval == 0:
             self._checkpointer.save({})
+
+    async def setup(self) -> None:
+        await super().setup()
+        await reuse_reply_ports(self._weight_store)
 
     def report(self) -> dict[str, Any]:
         return {"step": self.engine.step}

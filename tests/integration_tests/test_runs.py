@@ -84,9 +84,8 @@ async def test_an_error_in_either_loop_ends_the_run(project, key):
 
 
 @slow
-@pytest.mark.parametrize("torchstore, growth", [(False, 10e6), (True, 50e6)])
-async def test_memory_and_descriptors_over_a_thousand_steps(project, torchstore, growth):
-    """Monarch leaks a little for each of torchstore's calls, so Forge's own bound is that without it."""
+@pytest.mark.parametrize("torchstore", [False, True])
+async def test_memory_and_descriptors_over_a_thousand_steps(project, torchstore):
     project.write("sitecustomize.py", "" if torchstore else "import sys; sys.modules['torchstore'] = None")
 
     def usage():
@@ -105,7 +104,7 @@ async def test_memory_and_descriptors_over_a_thousand_steps(project, torchstore,
         map(statistics.median, zip(*x, strict=True)) for x in (early, late)
     )
     print(f"{memory / 1e6:.0f} -> {memory_later / 1e6:.0f} MB, {files} -> {files_later} descriptors")
-    assert memory_later < memory + growth and files_later <= files + 3
+    assert memory_later < memory + 6e6 and files_later <= files + 3  # 10 KB a step
 
 
 @pytest.mark.vllm
