@@ -1,16 +1,27 @@
 import functools
+import gc
 
 import pytest
 
 from forge.actors._preload import model_fork_server
 from forge.controller.options import Options
 from forge.controller.provisioner import shutdown
-from tests.tiny import save_tiny_model
+from forge.util.imports import without_gc
 
 
 def pytest_addoption(parser):
     parser.addoption("--config", help="the YAML file that the weight-sync test runs on")
     parser.addoption("--use_dcp", type=str.lower, choices=["true", "false"], help="overrides trainer.use_dcp")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports torch and transformers. Keep the garbage collector off their objects for good."""
+    with without_gc():
+        try:
+            return (yield)
+        finally:
+            gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -31,6 +42,7 @@ def one_fork_server():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """`tiny_model(family, seed, **config)` gives the folder of a tiny random model."""
+    from tests.tiny import save_tiny_model
 
     @functools.cache
     def build(family="llama", seed=0, **overrides):

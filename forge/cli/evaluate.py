@@ -6,6 +6,7 @@ import statistics
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from forge.cli.run import importing_harness
 from forge.cli.signals import run_until_signalled
 from forge.errors import ConfigError
 from forge.observability.progress import describe_evaluation
@@ -46,8 +47,12 @@ def run(args: argparse.Namespace) -> None:
         _check_destination(Path(args.samples))
         if not any(evaluation.has_rewards for evaluation in config.evaluations):
             logger.warning("There are no rewards, so a recipe that doesn't sample leaves --samples empty.")
+    with importing_harness(config):
+        _evaluate(config, models, args.samples)
 
-    from forge.harness.evaluation import evaluate_model  # imports torch
+
+def _evaluate(config: "RunConfig", models: list[str], samples_file: str | None) -> None:
+    from forge.harness.evaluation import evaluate_model
     from forge.models.check import check_model
 
     for model in models[1:]:  # now, and not once the first has been scored
@@ -61,15 +66,15 @@ def run(args: argparse.Namespace) -> None:
                 own = [group for group in groups if group.task.dataset == evaluation.name]
                 _show_intervals(evaluation.name, own, results[0] if results else None)
         results.append(groups)
-    if args.samples:
+    if samples_file:
         pairs = zip(models, results, strict=True)
         lines = [
             line | {"model": model} for model, groups in pairs for line in sample_lines(groups, 0, "eval")
         ]
         try:
-            Path(args.samples).write_text("".join(json.dumps(line, default=str) + "\n" for line in lines))
+            Path(samples_file).write_text("".join(json.dumps(line, default=str) + "\n" for line in lines))
         except OSError as error:
-            raise ConfigError(f"Can't write {args.samples}: {error.strerror}.") from None
+            raise ConfigError(f"Can't write {samples_file}: {error.strerror}.") from None
 
 
 def _read_arguments(args: argparse.Namespace) -> tuple["RunConfig", list[str]]:

@@ -116,7 +116,6 @@ def make_plan(config: RunConfig) -> Plan:
     _choose_loss(config, recipe)
     recipe.configure(config)
     _check_services(config)
-    _check_models(config)
     handles: dict[str, Any] = {}
 
     def task_sets(sources: list[tuple[SourceConfig, Dataset]]) -> list[TaskSet]:
@@ -124,7 +123,11 @@ def make_plan(config: RunConfig) -> Plan:
         pools = {id(source.rewards): RewardPool(source.rewards or []) for source, _ in sources}
         return [TaskSet(rows, s, config, pools[id(s.rewards)], handles) for s, rows in sources]
 
-    plan = Plan(config, given, recipe, task_sets(training), task_sets(held_out), handles)
+    from forge.models.loading import sharing_tokenizers  # imports torch
+
+    with sharing_tokenizers():
+        _check_models(config)
+        plan = Plan(config, given, recipe, task_sets(training), task_sets(held_out), handles)
     plan.count_steps(done=0, drawn=0)
     if config.epochs and "steps" in given.model_fields_set and given.steps != config.steps:
         logger.warning(f"steps has no effect: epochs replaces it, and comes to {config.steps} steps.")

@@ -5,6 +5,7 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ _FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float
 
 # transformers patches global state while it builds a model, and local actors are threads of one process.
 building = threading.Lock()
+_tokenizers: ContextVar[dict[tuple[str, bool], Any]] = ContextVar("forge_tokenizers")
 
 
 def compute_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -42,8 +44,26 @@ def load_model_config(folder: str, trust_remote_code: bool = False) -> Any:
     return config
 
 
+@contextlib.contextmanager
+def sharing_tokenizers() -> Iterator[None]:
+    """Have `load_tokenizer` read each folder only once within the block."""
+    token = _tokenizers.set({})
+    try:
+        yield
+    finally:
+        _tokenizers.reset(token)
+
+
 def load_tokenizer(folder: str, trust_remote_code: bool = False) -> Any:
-    """The model's tokenizer. Where the class that it declares garbles text, `tokenizer.json` alone counts.
+    """The model's tokenizer."""
+    loaded, key = _tokenizers.get({}), (folder, trust_remote_code)
+    if key not in loaded:
+        loaded[key] = _read_tokenizer(folder, trust_remote_code)
+    return loaded[key]
+
+
+def _read_tokenizer(folder: str, trust_remote_code: bool) -> Any:
+    """Load a tokenizer. Where the class that it declares garbles text, `tokenizer.json` alone counts.
 
     transformers rebuilds a tokenizer by its class, and knows the wrong declarations only by their Hub ids.
     """
