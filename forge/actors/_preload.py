@@ -7,6 +7,7 @@ from forge.runtime.cluster import runtime_name
 from forge.runtime.fork_server import ForkServer, shared_fork_server
 from forge.util.cores import compute_environment
 
+# Importing these must start no thread, OpenMP's included, since a fork has none. So Monarch isn't among them.
 _MODULES = (
     "forge.actors.generator",
     "forge.actors.reference_model",

@@ -6,6 +6,7 @@ forks, and then ends in the same way. Server and proxy both run this file, which
 """
 
 import contextlib
+import ctypes
 import fcntl
 import gc
 import importlib
@@ -30,6 +31,7 @@ _READ_EARLY = (
     *("ATEN_", "DNNL_", "GOMP_", "KMP_", "MKL_", "OMP_", "ONEDNN_", "OPENBLAS_"),
     *("HF_", "PYTORCH_", "TORCH_", "TORCHDYNAMO_", "TRANSFORMERS_"),
 )
+_PR_SET_PDEATHSIG = 1
 
 
 # The driver's end.
@@ -130,9 +132,13 @@ def _serve(descriptor: str, *modules: str) -> None:
     gc.freeze()  # a collection in a rank would write to every object, and so copy the pages that ranks share
     gc.enable()
 
-    with socket.socket(fileno=int(descriptor)) as listener:
+    server, listener = os.getpid(), socket.socket(fileno=os.dup(int(descriptor)))  # select needs a low number
+    os.close(int(descriptor))
+    with listener:
         request, streams = _fork_ranks(listener)
-    _become_rank(request, streams, launch_env)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # from here on, this is a rank
+    if os.getppid() == server:
+        _become_rank(request, streams, launch_env)
 
 
 def _fork_ranks(listener: socket.socket) -> tuple[dict[str, Any], list[int]]:
