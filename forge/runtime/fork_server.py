@@ -52,7 +52,7 @@ class ForkServer:
                 return
             self.stop()
             self._name = f"forge-{os.urandom(8).hex()}"
-            with socket.socket(socket.AF_UNIX) as listener:  # made here, so that proxies can queue at once
+            with socket.socket(socket.AF_UNIX) as listener:  # made here, so that callers can queue at once
                 listener.bind(f"\0{self._name}")
                 listener.listen(socket.SOMAXCONN)
                 path = [os.path.abspath(entry) for entry in sys.path]
@@ -64,9 +64,19 @@ class ForkServer:
                     process_group=0,  # out of reach of the signals that a terminal sends
                 )
 
+    async def wait_for_imports(self) -> None:
+        """Start the server if need be, and return once it can fork at once, or has died."""
+        import asyncio  # which a proxy shouldn't wait for
+
+        self.start()
+        with contextlib.suppress(OSError):
+            reader, writer = await asyncio.open_unix_connection(f"\0{self._name}")
+            with contextlib.closing(writer):
+                writer.write_eof()
+                await reader.read()  # the server hangs up on an empty request
+
     def command(self, module: str) -> list[str]:
         """A command that does what `python -m module` would, in a fork of the server."""
-        self.start()
         return [sys.executable, "-I", "-S", __file__, "proxy", self._name, module]
 
     def stop(self) -> None:
@@ -176,7 +186,7 @@ def _fork_ranks(listener: socket.socket) -> tuple[dict[str, Any], list[int]]:
 
 
 def _receive_request(proxy: socket.socket) -> tuple[dict[str, Any], list[int]] | None:
-    """A proxy's request and its standard streams; None from a stranger, or from one that died meanwhile."""
+    """A proxy's request and its standard streams; None from a stranger, or if nothing whole comes."""
     if not _is_same_user(proxy):
         return None
     streams: list[int] = []

@@ -102,9 +102,10 @@ class Mesh:
         procs, size, in_process = blueprint.procs, blueprint.procs * len(hosts), hosts[0][0].in_process
         env = {key: value for key, value in os.environ.items() if key.startswith(_FORWARDED)}
         env |= {"DISTRIBUTED_BACKEND": runtime_name(), **blueprint.env}
+        if blueprint.fork_server:  # first, because Monarch forgets a process that takes 30 s to answer
+            await blueprint.fork_server.wait_for_imports()
         try:
-            # A fork waits for its server's imports, which only the deadline of the whole start bounds.
-            async with tasks.timeout(None if blueprint.fork_server else _LAUNCH_SECONDS):
+            async with tasks.timeout(_LAUNCH_SECONDS):
                 await self._launch([host for host, _ in hosts], procs, env, blueprint.fork_server)
         except TimeoutError:
             self.fail(f"got no process on {', '.join(self.hosts)} within {_LAUNCH_SECONDS} s")

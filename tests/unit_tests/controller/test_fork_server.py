@@ -77,7 +77,7 @@ async def test_a_death_is_explained(how, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # where a core may be dumped
     actor = await Forked.as_actor()
     with pytest.raises(ReplicaDiedError, match=f"was killed by {how.name}"):
-        await actor.run.call_one(lambda _: os.kill(os.getpid(), how))
+        await actor.run.call_one(lambda _: signal.raise_signal(how))
 
 
 async def test_a_service_outlives_signals_to_the_job_and_the_loss_of_a_rank_or_the_server():
@@ -96,6 +96,12 @@ async def test_a_service_outlives_signals_to_the_job_and_the_loss_of_a_rank_or_t
     os.kill(server, signal.SIGKILL)
     await reaches(service, state=["healthy"], restarts=[2], value=["kept"])
     assert await service.run.route(noted, "PID") != server and not alive(replica["pids"][0])
+
+
+@pytest.mark.slow
+async def test_the_imports_may_take_longer_than_monarch_waits_for_a_process(tmp_path):
+    (tmp_path / "noting.py").write_text("import time; time.sleep(40)")
+    assert await (await Forked.options(start_timeout=120).as_actor()).echo.call_one(1) == 1
 
 
 async def test_the_server_ends_with_its_driver_even_in_an_import(tmp_path):
