@@ -17,7 +17,7 @@ from monarch.actor import Actor, Channel, ProcMesh, default_bootstrap_cmd, endpo
 from forge.runtime.base import Host, Procs, Runtime
 from forge.runtime.fork_server import ForkServer
 from forge.runtime.loop import in_background
-from forge.runtime.monarch_internals import reread_environment
+from forge.runtime.monarch_internals import next_message, reread_environment
 from forge.runtime.wire import Reply, failure
 from forge.runtime.worker import Worker
 from forge.util.logging import get_logger
@@ -107,7 +107,7 @@ class WorkerMesh(Procs):
         self._tickets = itertools.count()
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
         self._death: BaseException | None = None
-        self._reads: set[asyncio.Future[tuple[int, Reply] | None]] = set()
+        self._reads: set[asyncio.Future[Any]] = set()
         self._watchdog = in_background(self._watch(actors), on_error=self._fail)
 
     def send(self, index: int, message: tuple[Any, ...]) -> asyncio.Future[Reply]:
@@ -118,7 +118,7 @@ class WorkerMesh(Procs):
             self._endpoints[index].broadcast(ticket, message)
             self._waiting[ticket] = reply
             # One read for each message. Beginning it is slow, and now that overlaps with the rank's work.
-            self._reads.add(read := self._replies.recv().as_asyncio())
+            self._reads.add(read := next_message(self._replies))
             read.add_done_callback(self._deliver)
         except Exception as error:  # Monarch too refuses at once if it knows the mesh to be dead
             reply.set_exception(error)
@@ -145,11 +145,11 @@ class WorkerMesh(Procs):
             return f"was killed by {name}" + (", perhaps for lack of memory" if name == "SIGKILL" else "")
         return super().explain(error)
 
-    def _deliver(self, read: asyncio.Future[tuple[int, Reply] | None]) -> None:
+    def _deliver(self, read: asyncio.Future[Any]) -> None:
         self._reads.remove(read)
         if error := read.exception():
             self._fail(error)
-        elif answer := read.result():
+        elif answer := read.result().decode():
             ticket, reply = answer
             if (waiter := self._waiting.pop(ticket, None)) and not waiter.cancelled():
                 waiter.set_result(reply)

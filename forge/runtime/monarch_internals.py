@@ -1,5 +1,6 @@
 """Every private name of Monarch's that Forge uses."""
 
+import asyncio
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +18,11 @@ def undecorate(member: Any) -> Decorated | None:
         return None
     concurrent = getattr(member._method, "_monarch_concurrent_endpoint_wrapper", False)
     return Decorated(member._method.__wrapped__ if concurrent else member._method, concurrent)
+
+
+def next_message(receiver: Any) -> asyncio.Future[Any]:
+    """A channel's next message, to `decode()`. Unlike `recv`, this runs no Python on Monarch's threads."""
+    return receiver._receiver.recv_task().spawn_handle().as_asyncio()
 
 
 def reread_environment() -> None:

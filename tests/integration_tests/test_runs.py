@@ -104,7 +104,7 @@ async def test_memory_and_descriptors_over_a_thousand_steps(project, torchstore)
         map(statistics.median, zip(*x, strict=True)) for x in (early, late)
     )
     print(f"{memory / 1e6:.0f} -> {memory_later / 1e6:.0f} MB, {files} -> {files_later} descriptors")
-    assert memory_later < memory + 6e6 and files_later <= files + 3  # 10 KB a step
+    assert memory_later < memory + 4e6 and files_later <= files + 3  # 7 KB a step
 
 
 @pytest.mark.vllm
