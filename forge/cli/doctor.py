@@ -47,6 +47,7 @@ def _describe_machine() -> None:
     import psutil
     import torch
 
+    from forge.kernels.build import library
     from forge.models.loading import compute_dtype
     from forge.runtime.base import visible_gpus
     from forge.runtime.cluster import runtime_name
@@ -66,8 +67,8 @@ def _describe_machine() -> None:
         _show("GPUs", f"{gpus}, {get_torch_device().get_device_name(0)}" if gpus else "0")
     room = f"{shutil.disk_usage(SHM).free / 1e9:.1f} GB free" if os.path.isdir(SHM) else "none"
     _show(SHM, f"{room}; weights are quickest with room for three copies")
-    compiler = shutil.which(os.environ.get("CC", "cc"))
-    _show("C compiler", compiler or "missing; sampling on a CPU is faster with one, such as gcc")
+    builds = library("layers", torch.float32)
+    _show("C compiler", "builds the CPU kernels" if builds else "none that works; gcc makes a CPU faster")
 
     print()
     owners = metadata.packages_distributions()

@@ -66,7 +66,8 @@ INLINE void products(floats out[GROUP], const real *x, const real *cache, const 
 INLINE void mix(heads total, const floats weights[GROUP], const real *cache, const i64 *slots, i64 count) {
     for (int t = 0; t < LANES && t < count; t++) {
         fetch(cache, slots, t, count);
-        EACH_PART total[g][i] += ((const float *)weights)[g * LANES + t] * load(cache + slots[t] * SLOT_WIDTH + LANES * i);
+        const real *entry = cache + slots[t] * SLOT_WIDTH;
+        EACH_PART total[g][i] += ((const float *)weights)[g * LANES + t] * load(entry + LANES * i);
     }
 }
 

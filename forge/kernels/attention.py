@@ -41,19 +41,9 @@ class SlotAttention:
     ) -> Tensor:
         """Return [row, head, channel], and put each head's log-sum-exp into `lse`."""
         out = query.new_empty(len(query), *self._shape)
+        inputs = query, query[0].numel(), cache, table, lengths, *table.shape
         scoring = None if sinks is None else sinks.float(), float(scale), float(softcap or 0)
-        call(
-            self.kernels.attend,
-            out,
-            lse,
-            query,
-            query[0].numel(),
-            cache,
-            table,
-            lengths,
-            *table.shape,
-            *scoring,
-        )
+        call(self.kernels.attend, out, lse, *inputs, *scoring)
         return out
 
     def backward(
@@ -71,10 +61,8 @@ class SlotAttention:
         """Return the gradients of the queries and of a cache that has one slot for each."""
         threads = torch.get_num_threads()
         parts = min(threads // math.gcd(threads, cache.shape[2]), _MAX_PARTS)
-        query_grad, cache_grads = (
-            torch.empty_like(query),
-            torch.zeros(parts, *cache.shape, dtype=torch.float32),
-        )
+        query_grad = torch.empty_like(query)
+        cache_grads = torch.zeros(parts, *cache.shape, dtype=torch.float32)
         inputs = grad, out, lse, query, cache, table, lengths, *table.shape, float(scale), float(softcap or 0)
         call(self.kernels.attend_backward, query_grad, cache_grads, parts, *inputs)
         return query_grad, cache_grads.sum(0)

@@ -12,23 +12,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from forge.util.logging import get_logger
 
 _FOLDER = Path(__file__).parent
-_FLAGS = ["-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-Wno-psabi", "-shared", "-fPIC"]
+# Fast math, which Intel's compiler starts with, would take out the kernels' rounding and their NaNs.
+_FLAGS = ["-O3", "-fopenmp", "-fno-fast-math", "-fno-math-errno", "-Wno-psabi", "-shared", "-fPIC"]
+_ORDINARY = (Tensor, torch.nn.Parameter)  # a subclass, such as DTensor, may have no memory of its own
 
 
 def is_plain(*tensors: Tensor) -> bool:
     """Whether kernels can take these: ordinary CPU tensors, all bf16 or all fp32, that nothing is tracing."""
     dtype = tensors[0].dtype
     for x in tensors:
-        if type(x) not in (Tensor, torch.nn.Parameter) or not x.is_cpu or x.dtype != dtype:
+        if type(x) not in _ORDINARY or not x.is_cpu or x.dtype != dtype:
             return False
-    return dtype in (torch.bfloat16, torch.float32) and not (
-        torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
-    )
+    # torch's usual tests for these two are flags of the process, which another thread may set at any time.
+    is_traced = torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack()
+    return dtype in (torch.bfloat16, torch.float32) and not is_traced
 
 
 def library(name: str, dtype: torch.dtype, **constants: int) -> ctypes.CDLL | None:
@@ -37,23 +38,30 @@ def library(name: str, dtype: torch.dtype, **constants: int) -> ctypes.CDLL | No
 
 
 def call(kernel: Any, *arguments: Any) -> None:
-    """Call a kernel on ints, floats, None and tensors, which must be laid out as it reads them."""
+    """Call a kernel on ints, floats, None and contiguous tensors, of the types and sizes that it reads."""
     if not kernel.argtypes:
         kernel.argtypes = [ctypes.c_double if isinstance(a, float) else ctypes.c_void_p for a in arguments]
-    kernel(*[a if a is None or type(a) in (int, float) else a.data_ptr() for a in arguments])
+    kernel(*[a if a is None or type(a) in (int, float) else _address(a) for a in arguments])
+
+
+def _address(tensor: Tensor) -> int:
+    if type(tensor) not in _ORDINARY or not tensor.is_contiguous():
+        raise TypeError(f"A kernel can't read a {type(tensor).__name__} with strides {tensor.stride()}.")
+    return tensor.data_ptr()
 
 
 @functools.cache
 def _library(compiler: str, name: str, **constants: int) -> ctypes.CDLL | None:
     source = _FOLDER / f"{name}.c"
-    program, *options = shlex.split(compiler)
-    command = [program, *_FLAGS, *options, *(f"-D{key}={value}" for key, value in constants.items())]
+    command = [*shlex.split(compiler), *_FLAGS, *(f"-D{key}={value}" for key, value in constants.items())]
+    if "-march=" not in compiler:
+        command.append("-march=native")
     # The processor is part of the name: machines of a cluster may share a home folder.
     texts = [file.read_text() for file in (source, _FOLDER / "vectors.h")]
     fingerprint = repr((command, texts, sorted(torch.cpu.get_capabilities().items())))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "forge")
-    path = folder / f"{name}-{hashlib.sha256(fingerprint.encode()).hexdigest()[:16]}.so"
     try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "forge")
+        path = folder / f"{name}-{hashlib.sha256(fingerprint.encode()).hexdigest()[:16]}.so"
         if not path.exists():
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -63,7 +71,7 @@ def _library(compiler: str, name: str, **constants: int) -> ctypes.CDLL | None:
                 )
                 built.replace(path)
         return ctypes.CDLL(str(path))
-    except (OSError, subprocess.SubprocessError) as error:
+    except (OSError, RuntimeError, subprocess.SubprocessError) as error:  # RuntimeError: there is no home
         _suggest_a_compiler()
         get_logger(__name__).debug("%s %s", error, getattr(error, "stderr", ""))
         return None
@@ -71,4 +79,7 @@ def _library(compiler: str, name: str, **constants: int) -> ctypes.CDLL | None:
 
 @functools.cache
 def _suggest_a_compiler() -> None:
-    get_logger(__name__).info("Computing with plain torch; a C compiler with OpenMP makes it faster.")
+    get_logger(__name__).info(
+        "Computing with plain torch. The faster kernels need a C compiler with OpenMP, and a cache folder "
+        "that can be written: see CC and XDG_CACHE_HOME."
+    )

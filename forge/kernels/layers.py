@@ -27,9 +27,8 @@ GELU_TANH = Activation(1.5957691216, 1.5957691216 * 0.044715)
 
 def kernels_for(*tensors: Tensor) -> Any:
     """The kernels, or None unless they can take these tensors. The functions below need them."""
-    return (
-        library("layers", tensors[0].dtype) if is_plain(*tensors) and tensors[0].shape[-1] % 16 == 0 else None
-    )
+    x = tensors[0]
+    return library("layers", x.dtype) if is_plain(*tensors) and x.numel() and x.shape[-1] % 16 == 0 else None
 
 
 class RMSNorm(torch.autograd.Function):

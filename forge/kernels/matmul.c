@@ -93,13 +93,12 @@ INLINE void pack(Panel panel, int row, const real *x, i64 width) {
 INLINE void write(real *out, floats x[WIDE], i64 rows, i64 outputs) {
     floats turned[WIDE / 2];
     real results[ROWS * WIDE];
-    for (int i = 0; i < WIDE / 2; i++)
-        x[i] = __builtin_shufflevector(x[2 * i], x[2 * i + 1], EVEN) + __builtin_shufflevector(x[2 * i], x[2 * i + 1], ODD);
+    for (int i = 0; i < WIDE / 2; i++) x[i] = evens(x[2 * i], x[2 * i + 1]) + odds(x[2 * i], x[2 * i + 1]);
 #pragma GCC unroll 3
     for (int n = ROWS / 2; n; n /= 2) {
         for (int i = 0; i < WIDE / 4; i++) {
-            turned[i] = __builtin_shufflevector(x[2 * i], x[2 * i + 1], EVEN);
-            turned[WIDE / 4 + i] = __builtin_shufflevector(x[2 * i], x[2 * i + 1], ODD);
+            turned[i] = evens(x[2 * i], x[2 * i + 1]);
+            turned[WIDE / 4 + i] = odds(x[2 * i], x[2 * i + 1]);
         }
         for (int i = 0; i < WIDE / 2; i++) x[i] = turned[i];
     }
@@ -107,7 +106,8 @@ INLINE void write(real *out, floats x[WIDE], i64 rows, i64 outputs) {
     for (int m = 0; m < ROWS && m < rows; m++) memcpy(out + m * outputs, results + m * WIDE, WIDE * sizeof(real));
 }
 
-#define EACH_SUM _Pragma("GCC unroll 8") for (int n = 0; n < WIDE; n++) _Pragma("GCC unroll 3") for (int m = 0; m < tall; m++)
+#define EACH_SUM \
+    _Pragma("GCC unroll 8") for (int n = 0; n < WIDE; n++) _Pragma("GCC unroll 3") for (int m = 0; m < tall; m++)
 
 // Meanwhile later weights are fetched from `ahead`, `pace` bytes of them at each step.
 INLINE void tile(real *out, const Panel *x, const stored *weight, const float *scales, i64 rows, i64 outputs,
@@ -167,7 +167,8 @@ static void multiply(real *out, const real *x, const stored *weight, const float
 void linear(real *out, const real *x, const stored *weight, const float *scales, i64 rows, i64 outputs, i64 width) {
     const i64 slab = 96 * (1 + SLAB_BYTES / (96 * width * sizeof(stored)));
     for (i64 row = 0; row < rows; row += slab)
-        multiply(out + row * outputs, x + row * width, weight, scales, rows - row < slab ? rows - row : slab, outputs, width);
+        multiply(out + row * outputs, x + row * width, weight, scales, rows - row < slab ? rows - row : slab, outputs,
+                 width);
 }
 
 #endif

@@ -51,19 +51,26 @@ INLINE floats load(const real *p) { return *(floats *)p; }
 INLINE void store(real *p, floats x) { *(floats *)p = x; }
 #endif
 
+// The even and the odd lanes of two registers. gcc has clang's function for that only from version 12 on.
+#ifdef __clang__
+INLINE floats evens(floats a, floats b) { return __builtin_shufflevector(a, b, EVEN); }
+INLINE floats odds(floats a, floats b) { return __builtin_shufflevector(a, b, ODD); }
+#else
+INLINE floats evens(floats a, floats b) { return __builtin_shuffle(a, b, (ints){EVEN}); }
+INLINE floats odds(floats a, floats b) { return __builtin_shuffle(a, b, (ints){ODD}); }
+#endif
+
 // Lane i of the result is the sum of x[i]'s lanes. Summing them all at once takes far fewer steps.
 INLINE floats sum_each(floats x[LANES]) {
 #pragma GCC unroll 4
     for (int n = LANES / 2; n; n /= 2)
 #pragma GCC unroll 8
-        for (int i = 0; i < n; i++)
-            x[i] = __builtin_shufflevector(x[2 * i], x[2 * i + 1], EVEN) +
-                   __builtin_shufflevector(x[2 * i], x[2 * i + 1], ODD);
+        for (int i = 0; i < n; i++) x[i] = evens(x[2 * i], x[2 * i + 1]) + odds(x[2 * i], x[2 * i + 1]);
     return x[0];
 }
 
 INLINE float sum(floats x) {
-    for (int n = LANES / 2; n; n /= 2) x = __builtin_shufflevector(x, x, EVEN) + __builtin_shufflevector(x, x, ODD);
+    for (int n = LANES / 2; n; n /= 2) x = evens(x, x) + odds(x, x);
     return x[0];
 }
 
@@ -72,10 +79,7 @@ INLINE floats choose(ints condition, floats yes, floats no) {
 }
 
 INLINE float largest(floats x) {
-    for (int n = LANES / 2; n; n /= 2) {
-        floats even = __builtin_shufflevector(x, x, EVEN), odd = __builtin_shufflevector(x, x, ODD);
-        x = choose(even > odd, even, odd);
-    }
+    for (int n = LANES / 2; n; n /= 2) x = choose(evens(x, x) > odds(x, x), evens(x, x), odds(x, x));
     return x[0];
 }
 

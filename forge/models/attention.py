@@ -45,6 +45,9 @@ class AncestorMask:
         self._ends, self._positions, self._device = ends, positions, device
         self._first = window.first(positions) if window else np.zeros_like(positions)
 
+    def __len__(self) -> int:
+        return len(self._ends)
+
     @functools.cached_property
     def table(self) -> tuple[Tensor, Tensor] | None:
         """A row of the nodes that each node sees, and their counts. None for a deep tree."""
@@ -131,6 +134,8 @@ def attend(
 
     `sinks` holds a score for each head, which takes its share of the softmax and adds no value.
     """
+    if not len(query) == len(key) == len(mask) or (sinks is not None and sinks.shape != query.shape[1:2]):
+        raise NotImplementedError("its queries, keys or sinks don't match its tokens and heads")
     scale = query.shape[2] ** -0.5 if scale is None else scale
     if query.device.type in ("cuda", "xpu"):
         return attend_with_flex(_compiled_flex(), query, key, value, mask, scale, softcap, sinks)

@@ -18,8 +18,9 @@ def best_ops(
     heads: int, kv_heads: int, channels: int, eps: float, dtype: torch.dtype, device: torch.device
 ) -> TorchOps:
     """The compiled kernels where they can be built, otherwise plain torch."""
-    if device.type == "cpu" and (attention := SlotAttention.compiled(heads, kv_heads, channels, dtype)):
-        return NativeOps(heads, kv_heads, channels, float(eps), attention, library("layers", dtype))
+    attention = device.type == "cpu" and SlotAttention.compiled(heads, kv_heads, channels, dtype)
+    if attention and (layers := library("layers", dtype)):
+        return NativeOps(heads, kv_heads, channels, float(eps), attention, layers)
     return TorchOps(heads, kv_heads, channels, eps)
 
 

@@ -2,17 +2,20 @@
 
 import platform
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 from forge.errors import ConfigError
 from forge.generation.config import SamplingParams
 from forge.generation.pytorch.sampler import draw
 from forge.kernels import matmul
 from forge.kernels.attention import SlotAttention
+from forge.kernels.build import call, is_plain, library
 from forge.kernels.layers import GELU_TANH, SILU, Gated, RMSNorm
 from forge.models.attention import AncestorMask, Window, attend
 from forge.models.fusion import fuse_layers
@@ -149,6 +152,45 @@ def test_a_draw_inverts_the_cumulative_distribution(dtype, size):
     ].all()
     logits[0, 5], logits[1, -1], logits[2], logits[3, 0] = torch.nan, torch.inf, -torch.inf, torch.nan
     assert draw(logits, params, points.tolist()).logprobs.isnan().all()
+
+
+def test_a_compiler_may_come_with_a_launcher_and_with_fast_math(monkeypatch):
+    monkeypatch.setenv("CC", "env cc -ffast-math")
+    gate, up = torch.linspace(-9, 9, 64), torch.ones(64)
+    torch.testing.assert_close(Gated.apply(gate, up, SILU), functional.silu(gate))
+
+
+def test_a_user_without_a_home_computes_with_plain_torch(monkeypatch):
+    monkeypatch.setenv("CC", "cc -DNOT_BUILT_BEFORE")
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert library("layers", torch.float32) is None
+
+
+def test_only_this_threads_tracing_turns_the_kernels_off():
+    x = torch.ones(16)
+    with ThreadPoolExecutor(1) as other, FlopCounterMode(display=False):
+        assert not is_plain(x) and other.submit(is_plain, x).result()
+
+
+def test_what_a_kernel_would_misread_is_refused():
+    x = torch.ones(16, 16)
+    with pytest.raises(TypeError, match="strides"):
+        call(library("layers", x.dtype).norm, torch.empty_like(x), x.T, x[0], 16, 16, 0.1, 0.0)
+    mask, heads = AncestorMask(np.full(3, 3), np.arange(3), CPU), torch.ones(3, 2, 32)
+    for query, key, sinks in [(heads[:2], heads, None), (heads, heads[:2], None), (heads, heads, x[0, :1])]:
+        with pytest.raises(NotImplementedError, match="don't match"):
+            attend(query, key, key, mask, sinks=sinks)
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_a_mixture_may_have_no_shared_expert(tiny_model):
+    model = load_model(tiny_model("glm4_moe", n_shared_experts=0), torch.float32)
+    tokens = torch.arange(3, 30)[None]
+    expected = model(tokens).logits
+    fuse_layers(model)
+    torch.testing.assert_close(model(tokens).logits, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family, norms", [("llama", 2), ("gemma3_text", 6), ("gpt2", 0)])
