@@ -3,14 +3,13 @@
 import argparse
 from pathlib import Path
 
+from forge.cli.serve import add_model_arguments
 from forge.errors import ConfigError
 from forge.util.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help="a run's folder, a checkpoint, a model or adapter folder, or a Hub id"
-    )
+    add_model_arguments(parser)
     parser.add_argument("folder", metavar="FOLDER", help="a new or empty folder")
     parser.add_argument(
         "--dtype",
@@ -18,7 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="by default float32, or for a whole model what it is stored in",
     )
     parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, unmerged")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run code that ships with the model")
 
 
 def run(args: argparse.Namespace) -> None:

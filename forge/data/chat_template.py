@@ -36,14 +36,20 @@ class ChatTemplate:
             roles = ", ".join(message["role"] for message in messages)
             raise DataError(f"The model's chat template refuses these messages ({roles}): {error}") from None
 
+    @functools.cached_property
+    def source(self) -> str:
+        """Its code, which is empty if the tokenizer has none."""
+        source = self._variables.get("chat_template") or self._tokenizer.chat_template or ""
+        return "\n".join(source.values()) if isinstance(source, dict) else source
+
     def reads(self, variable: str) -> bool:
         """Whether a variable of that name can have any effect."""
         pattern = rf"(?<![\w.'\"]){re.escape(variable)}\b"
-        return variable in _ARGUMENTS_OF_TRANSFORMERS or bool(re.search(pattern, self._source))
+        return variable in _ARGUMENTS_OF_TRANSFORMERS or bool(re.search(pattern, self.source))
 
     def knows_role(self, role: str) -> bool:
         """Whether the template names a role, rather than writing out whichever it is given."""
-        return f'"{role}"' in self._source or f"'{role}'" in self._source
+        return f'"{role}"' in self.source or f"'{role}'" in self.source
 
     @functools.cached_property
     def writes_system(self) -> bool:
@@ -96,11 +102,6 @@ class ChatTemplate:
         eos = self._tokenizer.eos_token
         token = eos if eos in tokens and eos in common_prefix(closing, midway) else tokens[0]
         return token, closing.partition(token)[2]
-
-    @functools.cached_property
-    def _source(self) -> str:
-        source = self._variables.get("chat_template") or self._tokenizer.chat_template
-        return "\n".join(source.values()) if isinstance(source, dict) else source
 
     @functools.cached_property
     def _added(self) -> dict[int, str]:

@@ -1,6 +1,7 @@
 """A dataset's records: their limits, and how to find their columns however the names are spelled."""
 
 import functools
+import json
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -75,6 +76,12 @@ def is_empty(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(value: Any) -> str:
+    """A cell as the model sees it. A list or an object is written as JSON."""
+    is_nested = isinstance(value, list | dict)
+    return json.dumps(value, ensure_ascii=False, default=str) if is_nested else str(value)
 
 
 def check_depth(value: Any) -> None:

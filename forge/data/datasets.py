@@ -35,7 +35,7 @@ class Dataset(Sequence[Row]):
         fields = store.fields
         self.prompt_field = fields.turns
         """None when the prompt comes from `prompt_template`, or from what a pair's sides share."""
-        self.answer_field, self.reply_field = fields.answer, fields.reply
+        self.answer_field = fields.answer
         used = {name for field in fields.used if field for name in (field, field.partition(".")[0])}
         self.unused_columns = [name for name in self.columns if name not in used]
         """Those that only a reward, an environment or an agent can put to use."""

@@ -1,6 +1,5 @@
 """Read a record as a prompt with its target, as a conversation to imitate, or as a pair to compare."""
 
-import json
 import re
 from typing import Any, Literal
 
@@ -12,6 +11,7 @@ from forge.data.columns import (
     REJECTED_FIELDS,
     REPLY_FIELDS,
     Record,
+    as_text,
     find_column,
     is_empty,
     list_columns,
@@ -20,7 +20,9 @@ from forge.data.columns import (
 )
 from forge.data.config import DatasetConfig
 from forge.data.messages import (
+    SYSTEM_ROLES,
     as_list,
+    as_messages,
     basic_message,
     holds_messages,
     parse_cell,
@@ -130,7 +132,7 @@ class Fields:
         elif self.layout == "pair":
             prompt, reply, rejected = self._pair(record, prompt, ending)
         prompt = self._with_context(record, prompt)
-        if isinstance(prompt, list) and all(turn["role"] in ("system", "developer") for turn in prompt):
+        if isinstance(prompt, list) and all(turn["role"] in SYSTEM_ROLES for turn in prompt):
             raise DataError(f"'{self.turns or self.chosen}' has no message from the user.")
         return Row(index, prompt, target, columns, source, self._tools(record), reply, rejected)
 
@@ -183,8 +185,8 @@ class Fields:
         if not reply and self.reply:
             turns = _as_turns(_required(record, self.reply), self.reply)
             whole = _continued(prompt, turns, self.reply)
-            prompt, reply = (prompt, _as_messages(turns, "assistant")) if _is_reply(turns) else (whole, [])
-        roles = [turn["role"] for turn in _as_messages(prompt)]
+            prompt, reply = (prompt, as_messages(turns, "assistant")) if _is_reply(turns) else (whole, [])
+        roles = [turn["role"] for turn in as_messages(prompt)]
         if not reply and "assistant" in roles and isinstance(prompt, list):
             end = len(roles) - roles[::-1].index("assistant")
             unanswered = prompt[end:]
@@ -200,7 +202,7 @@ class Fields:
             self.notes[
                 "Rows whose 'label' is false are trained like the others. Remove them if they are bad."
             ] = None
-        if not any(t["role"] == "assistant" and t.get("weight", 1) for t in _as_messages(prompt) + reply):
+        if not any(t["role"] == "assistant" and t.get("weight", 1) for t in as_messages(prompt) + reply):
             raise DataError("every assistant turn has the weight 0, so there is nothing to train on.")
         return prompt, reply
 
@@ -223,9 +225,9 @@ class Fields:
                     "There is no prompt column, so the text that both sides start with is the user's turn. "
                     "To train on the texts as they are, set `chat_template: false`."
                 ] = None
-            chosen, rejected = (_as_messages(side[len(prompt) :], "assistant") for side in sides)
+            chosen, rejected = (as_messages(side[len(prompt) :], "assistant") for side in sides)
         elif all(map(_is_reply, sides)):
-            chosen, rejected = (_as_messages(side, "assistant") for side in sides)
+            chosen, rejected = (as_messages(side, "assistant") for side in sides)
         else:
             wholes = _continued(prompt, sides[0], self.chosen), _continued(prompt, sides[1], self.rejected)
             prompt = _shared_start(*wholes)
@@ -257,7 +259,7 @@ class Fields:
             system = None
         if not system and not history:
             return prompt
-        turns = _as_messages(prompt)
+        turns = as_messages(prompt)
         start = 1 if turns and turns[0]["role"] == "system" else 0
         turns = [*turns[:start], *history, *turns[start:]]
         if system:
@@ -318,13 +320,7 @@ def _as_turns(value: Any, column: str) -> Turns:
     """An answer's messages or text. The model learns to write a list or an object as JSON."""
     if holds_messages(value) and holds_messages(parse_cell(value, column)):
         return read_messages(value, column)
-    return (
-        json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
-    )
-
-
-def _as_messages(turns: Turns, role: str = "user") -> list[Message]:
-    return [{"role": role, "content": turns}] if isinstance(turns, str) else turns
+    return as_text(value)
 
 
 def _is_reply(turns: Turns) -> bool:
@@ -333,9 +329,9 @@ def _is_reply(turns: Turns) -> bool:
 
 def _continued(prompt: Turns, turns: Turns, column: str | None) -> list[Message]:
     """The whole conversation of a prompt and an answer, whose messages may repeat the prompt."""
-    opening = _as_messages(prompt)
+    opening = as_messages(prompt)
     if isinstance(turns, str) or _is_reply(turns):
-        return opening + _as_messages(turns, "assistant")
+        return opening + as_messages(turns, "assistant")
     if not {turn["content"].strip() for turn in opening} <= {turn["content"].strip() for turn in turns}:
         raise DataError(f"'{column}' should start with the assistant's turn, or repeat the whole prompt.")
     return turns

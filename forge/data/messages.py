@@ -10,6 +10,9 @@ from forge.errors import DataError
 from forge.types import Message
 from forge.util.text import shorten
 
+SYSTEM_ROLES = ("system", "developer")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each family of templates reads another
+
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _OTHER_ROLES = {
     **dict.fromkeys(("model", "bot", "ai", "chatgpt", "function_call"), "assistant"),
@@ -17,6 +20,16 @@ _OTHER_ROLES = {
 }
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
+
+
+def as_messages(turns: str | list[Message], role: str = "user") -> list[Message]:
+    """Messages as they are, or text as one message of `role`."""
+    return [{"role": role, "content": turns}] if isinstance(turns, str) else turns
+
+
+def reasoning_of(message: Message) -> str:
+    """A message's reasoning, under whichever key it has it."""
+    return next((message[key] for key in REASONING_KEYS if message.get(key)), "")
 
 
 def holds_messages(value: Any) -> bool:

@@ -1,10 +1,9 @@
 """Build a prompt from a row's columns, as in `{Schema}\\n\\n{question}`."""
 
-import json
 import re
 from typing import Any
 
-from forge.data.columns import Record, find_column, is_empty, list_columns, lookup
+from forge.data.columns import Record, as_text, find_column, is_empty, list_columns, lookup
 from forge.data.messages import holds_messages
 from forge.errors import DataError
 
@@ -78,8 +77,4 @@ def _cell(record: Record, column: str) -> str:
         raise DataError(f"prompt_template needs '{column}', which this row lacks.")
     if holds_messages(value):
         raise DataError(f"'{column}' holds chat messages, but prompt_template takes text. Use prompt_field.")
-    if is_empty(value):
-        return ""
-    return (
-        json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
-    )
+    return "" if is_empty(value) else as_text(value)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from forge.data.chat_template import PLACEHOLDER, ChatTemplate, end_of_text
+from forge.data.messages import REASONING_KEYS, SYSTEM_ROLES, as_messages, reasoning_of
 from forge.errors import DataError
 from forge.types import Episode, Message, Row
 from forge.util.text import common_prefix
@@ -16,8 +17,6 @@ _TOOL_INSTRUCTIONS = (
     "You can call these tools:\n{schemas}\n"
     'To call one, reply with <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>'
 )
-_SYSTEM_ROLES = ("system", "developer")
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each family of templates reads another
 _ANY_TEMPLATE = re.compile(r"\s*(<s>|<bos>)?\s*(<\|\w+\|>|<\|?(start_of_)?turn>|\[INST\])")
 _CUT_TOKENS = 64  # far more than cutting a text in the middle of a word can add
 
@@ -54,7 +53,7 @@ class Renderer:
 
     def text(self, prompt: str | list[Message]) -> str:
         """The text that the model is given, up to where its reply starts."""
-        messages = self._adapt(_as_messages(prompt))
+        messages = self._adapt(as_messages(prompt))
         if self._template:
             return self._template.apply(messages, self._tools_for_template)
         text = "\n\n".join(message["content"] for message in messages)
@@ -88,7 +87,11 @@ class Renderer:
             raise DataError(
                 "The model's chat template drops earlier replies, so it can't hold a conversation."
             )
-        ids = self._encode(rest)
+        return self.encode_after(last_token, rest)
+
+    def encode_after(self, last_token: int, text: str) -> list[int]:
+        """The ids of the text that closes a reply and leads to the next, less what the model has written."""
+        ids = self._encode(text)
         if last_token in ids[:2] and last_token in self.tokenizer.added_tokens_decoder:
             return ids[ids.index(last_token) + 1 :]  # the model closed its turn itself
         return ids
@@ -103,7 +106,7 @@ class Renderer:
         """
         episodes: list[Episode] = []
         seen: list[int] = []
-        for context, turn in self._trained_turns(_as_messages(prompt), reply, every_turn):
+        for context, turn in self._trained_turns(as_messages(prompt), reply, every_turn):
             given, whole = self._encode_from_start(context), self._encode_from_start(context + turn)
             # A token that spans the boundary can't be sampled, because its start is already in the prompt.
             trained = whole[len(given) :] if whole[: len(given)] == given else self._encode(turn)
@@ -121,7 +124,7 @@ class Renderer:
 
         They hold none of the row's own text, so equal ones can be reported once.
         """
-        prompt = _as_messages(row.prompt)
+        prompt = as_messages(row.prompt)
         problems = self._markup_problems(prompt + (row.reply or []) + (row.rejected or []))
         for name in self.chat_template_kwargs:
             if not self._template:
@@ -130,7 +133,7 @@ class Renderer:
                 problems.append(f"The chat template never reads chat_template_kwargs.{name}.")
         if (
             self.system_prompt
-            and prompt[0]["role"] in _SYSTEM_ROLES
+            and prompt[0]["role"] in SYSTEM_ROLES
             and prompt[0]["content"] != self.system_prompt
         ):
             problems.append("system_prompt is left out of the rows that have a system message of their own.")
@@ -170,9 +173,9 @@ class Renderer:
         template = self._template
         turns = _developer_as_system(messages, bool(template and template.knows_role("developer")))
         turns = [
-            turn | dict.fromkeys(_REASONING_KEYS, r) if (r := _reasoning(turn)) else turn for turn in turns
+            turn | dict.fromkeys(REASONING_KEYS, r) if (r := reasoning_of(turn)) else turn for turn in turns
         ]
-        has_system = bool(turns) and turns[0]["role"] in _SYSTEM_ROLES
+        has_system = bool(turns) and turns[0]["role"] in SYSTEM_ROLES
         system = turns.pop(0) if has_system else {"role": "system", "content": self.system_prompt}
         if self.tools and not self._tools_for_template:
             instructions = _TOOL_INSTRUCTIONS.format(schemas="\n".join(map(json.dumps, self.tools)))
@@ -237,7 +240,7 @@ class Renderer:
         tokens, header, problems = self._template.special_tokens, self._template.reply_header, []
         for message in messages:
             text = message["content"].strip()
-            if message["role"] in ("user", *_SYSTEM_ROLES):
+            if message["role"] in ("user", *SYSTEM_ROLES):
                 has_header = header in text if any(map(header.count, tokens)) else text.endswith(header)
                 if text.startswith(tuple(tokens)) or (header and has_header):
                     raise DataError(
@@ -274,7 +277,7 @@ class Renderer:
         missing = [part for mark, part in marks.items() if mark not in text]
         if self.system_prompt and self._template and not self._template.writes_system:
             missing.append("system_prompt")
-        known = ("role", "content", "tool_calls", "weight", *_REASONING_KEYS)
+        known = ("role", "content", "tool_calls", "weight", *REASONING_KEYS)
         for role, key in dict.fromkeys((m["role"], key) for m in outline for key in m if key not in known):
             try:
                 if text == shown([{k: m[k] for k in m if (m["role"], k) != (role, key)} for m in outline]):
@@ -286,13 +289,9 @@ class Renderer:
         return self._omissions_by_shape[shape]
 
 
-def _as_messages(prompt: str | list[Message]) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-
-
 def _developer_as_system(messages: list[Message], knows_developer: bool) -> list[Message]:
     """Give a developer's messages to the system. Most templates take just one such message, at the start."""
-    opening = list(itertools.takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
+    opening = list(itertools.takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
     if len(opening) > 1 and any(message["role"] == "developer" for message in opening):
         content = "\n\n".join(message["content"] for message in opening)
         messages = [{"role": "system", "content": content}, *messages[len(opening) :]]
@@ -323,15 +322,11 @@ def _tool_results_as_user(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def _reasoning(message: Message) -> str:
-    return next((message[key] for key in _REASONING_KEYS if message.get(key)), "")
-
-
 def _split_reasoning(message: Message) -> tuple[str, Message]:
     """A message's reasoning, from its own key or a `<think>` block, and the message without it."""
     thought, closed, answer = message["content"].rpartition("</think>")
-    reasoning = _reasoning(message) or thought.strip().removeprefix("<think>")
-    rest = {key: value for key, value in message.items() if key not in _REASONING_KEYS}
+    reasoning = reasoning_of(message) or thought.strip().removeprefix("<think>")
+    rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}
     return str(reasoning).strip(), rest | {"content": answer.lstrip() if closed else answer}
 
 
@@ -348,8 +343,8 @@ def _outline(message: Message, marks: dict[str, str]) -> Message:
     reasoning, answer = _split_reasoning(message) if role == "assistant" else ("", message)
     part = "the text beside a tool call" if message.get("tool_calls") else f"a message of the role `{role}`"
     outline |= {"role": role, "content": mark(part) if answer["content"] else ""}
-    outline |= {key: "" for key in _REASONING_KEYS if key in message}
-    if reasoning and _reasoning(message):
+    outline |= {key: "" for key in REASONING_KEYS if key in message}
+    if reasoning and reasoning_of(message):
         outline["reasoning_content"] = mark("the reasoning of an assistant turn")
     elif reasoning:
         thought = mark("the reasoning of an assistant turn")

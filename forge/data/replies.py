@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forge.data.chat_template import ChatTemplate
-from forge.data.messages import parse_cell
+from forge.data.messages import parse_cell, reasoning_of
 from forge.data.prompts import Renderer
 from forge.data.reply_formats import FORMATS, ReplyFormat
 from forge.errors import ConfigError, DataError
@@ -55,6 +55,7 @@ class ReplyParser:
 
     def __init__(self, renderer: Renderer) -> None:
         self.renderer = renderer
+        self._template = ChatTemplate(renderer.tokenizer, renderer.chat_template_kwargs)
 
     def parse(self, text: str, prompt_text: str, tools: Tools) -> Reply:
         """Split the reply to a prompt into its parts. Without `tools`, what looks like a call stays text."""
@@ -62,10 +63,8 @@ class ReplyParser:
 
     def check_tools(self) -> None:
         """Raise ConfigError unless the model's calls can be read, and their results shown to it."""
-        renderer, fix = (
-            self.renderer.with_tools(_TOOLS),
-            "Use a model or a chat template that supports tools.",
-        )
+        renderer = self.renderer.with_tools(_TOOLS)
+        fix = "Use a model or a chat template that supports tools."
         result = {"role": "tool", "name": _NAME, "tool_call_id": _ID, "content": _RESULT}
         try:
             written = self._probe
@@ -75,8 +74,7 @@ class ReplyParser:
             self.after_reply([_QUESTION], _probe_reply({}), -1, [result], _TOOLS)
         except DataError as error:
             raise ConfigError(f"The chat template can't carry a tool call. {error} {fix}") from None
-        template = ChatTemplate(renderer.tokenizer, renderer.chat_template_kwargs)
-        is_unstated = template.writes_tools and not template.writes_tool_calls if self._source else False
+        is_unstated = self._template.writes_tools and not self._template.writes_tool_calls
         if is_unstated and "<tool_call>" not in renderer.text([_QUESTION]):
             raise ConfigError(f"The chat template offers tools, but never shows how one is called. {fix}")
         if not self._format:
@@ -108,17 +106,7 @@ class ReplyParser:
         closing = self._probe.partition(_VALUE)[2].replace(_ID, last.id)
         if not rest or not rest.startswith(closing):
             raise DataError(f"The chat template can't go on after {len(reply.calls)} tool call(s) in a turn.")
-        tokenizer = renderer.tokenizer
-        ids = tokenizer.encode(rest.removeprefix(closing), add_special_tokens=False, verbose=False)
-        is_closed = last_token in ids[:2] and last_token in tokenizer.added_tokens_decoder
-        return ids[ids.index(last_token) + 1 :] if is_closed else ids
-
-    @functools.cached_property
-    def _source(self) -> str:
-        renderer = self.renderer
-        return str(
-            renderer.chat_template_kwargs.get("chat_template") or renderer.tokenizer.chat_template or ""
-        )
+        return renderer.encode_after(last_token, rest.removeprefix(closing))
 
     @functools.cached_property
     def _probe(self) -> str:
@@ -145,7 +133,9 @@ class ReplyParser:
         return None
 
     def _parse(self, format: ReplyFormat, text: str, prompt_text: str, tools: Tools) -> Reply:
-        knows_reasoning = format.reasoning_marker in self._source  # if not, it is text like any other
+        knows_reasoning = (
+            format.reasoning_marker in self._template.source
+        )  # if not, it is text like any other
         if not tools and not knows_reasoning:
             return Reply(text)
         fields = {k: v for k, v in format.template["fields"].items() if tools or k != "tool_calls"}
@@ -164,8 +154,7 @@ class ReplyParser:
             return Reply(text, calls=[ToolCall("unknown", problem=shorten(str(error)))] if tools else [])
         functions = [call.get("function", call) for call in parsed.get("tool_calls") or ()]
         calls = [_read_call(each) for f in functions for each in (f if isinstance(f, list) and f else [f])]
-        content = parsed.get("content") or ""
-        reasoning = next(filter(None, map(parsed.get, ("reasoning_content", "reasoning", "thinking"))), "")
+        content, reasoning = parsed.get("content") or "", reasoning_of(parsed)
         if not knows_reasoning:
             thought = f"<think>{reasoning}</think>" if reasoning else ""
             return Reply((thought + content).strip() if calls else text, "", calls)

@@ -9,6 +9,7 @@ from typing import Any
 
 from forge.errors import DataError
 from forge.rl.config import LossConfig
+from forge.training.batching import loss_mask
 from forge.types import Episode
 from forge.util.text import shorten
 
@@ -40,7 +41,7 @@ def check_episode(episode: Episode, model_config: Any) -> None:
         if len(values) != len(episode.token_ids):
             raise DataError(f"An episode has {len(episode.token_ids)} token_ids but {len(values)} {name}.")
 
-    mask = episode.loss_mask or [True] * len(episode.token_ids)
+    mask = loss_mask(episode)
     if mask.count(True) + mask.count(False) != len(mask):
         raise _malformed("loss_mask", "True or False for each token (weights go in advantage)", mask)
     for name in ("logprobs", "ref_logprobs"):
@@ -75,7 +76,7 @@ def check_for_loss(episodes: list[Episode], loss: LossConfig) -> None:
     if loss.name == "dpo":
         _check_pairs(episodes)
     for episode in episodes:
-        mask = episode.loss_mask or [True] * len(episode.token_ids)
+        mask = loss_mask(episode)
         if loss.beta and episode.ref_logprobs is None and any(mask):
             fix = "Add them" if loss.name == "dpo" else "Add them, or set it to 0"
             raise DataError(f"loss.beta is above 0, but an episode has no ref_logprobs. {fix}.")
@@ -101,7 +102,7 @@ def _check_pairs(episodes: list[Episode]) -> None:
                 f"Pair {number} has the advantages {shorten(a)} and {shorten(b)}. Give each episode one "
                 "number, and the preferred one the higher."
             )
-        if not all(episode.loss_mask is None or any(episode.loss_mask) for episode in pair):
+        if not all(any(loss_mask(episode)) for episode in pair):
             raise DataError(f"An episode of pair {number} has every token masked. Leave the pair out.")
 
 

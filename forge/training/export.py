@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -17,6 +16,7 @@ from forge.models.export import Original
 from forge.models.loading import named_weights
 from forge.models.resolve import pin_model
 from forge.training.engine import TrainingEngine
+from forge.util.device import from_rank_0
 
 _bases: weakref.WeakKeyDictionary[TrainingEngine, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -28,14 +28,14 @@ def export_model(engine: TrainingEngine, folder: Path) -> None:
     """
     weights = trained_weights(engine)
     if engine.sharding.rank:
-        while isinstance(message := _from_first_rank(engine), str):
+        while isinstance(message := _from_rank_0(engine), str):
             _gather(weights[message])
         if message:
             raise message
         return
 
     def read(name: str) -> Tensor:
-        _from_first_rank(engine, name)
+        _from_rank_0(engine, name)
         return _gather(weights[name]).cpu()
 
     config, failure = engine.config, None
@@ -55,7 +55,7 @@ def export_model(engine: TrainingEngine, folder: Path) -> None:
         failure = error
         raise
     finally:
-        _from_first_rank(engine, failure)
+        _from_rank_0(engine, failure)
 
 
 def check_export(engine: TrainingEngine) -> None:
@@ -92,8 +92,5 @@ def _gather(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def _from_first_rank(engine: TrainingEngine, message: Any = None) -> Any:
-    box = [message]
-    if engine.sharding.ranks > 1:
-        dist.broadcast_object_list(box, src=0)
-    return box[0]
+def _from_rank_0(engine: TrainingEngine, message: Any = None) -> Any:
+    return from_rank_0(message) if engine.sharding.ranks > 1 else message

@@ -87,6 +87,13 @@ def collective_backend(device: torch.device) -> str:
     return f"cpu:gloo,{device.type}:{torch.distributed.get_default_backend_for_device(device)}"
 
 
+def from_rank_0(value: Any, group: Any = None) -> Any:
+    """The `value` that the first rank of a process group gives. Every rank calls this."""
+    box = [value]
+    torch.distributed.broadcast_object_list(box, group_src=0, group=group, device=torch.device("cpu"))
+    return box[0]
+
+
 def _built_for() -> str | None:
     accelerator = torch.accelerator.current_accelerator()
     return accelerator.type if accelerator and accelerator.type not in _UNSUPPORTED else None

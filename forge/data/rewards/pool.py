@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from forge.data.columns import normalize
+from forge.data.messages import as_messages
 from forge.data.rewards.calling import Call, Traits
 from forge.data.rewards.config import BUILT_IN, RewardConfig
 from forge.data.rewards.outcome import READS_MESSAGES, RETURNED_NONE, Outcome
@@ -251,8 +252,7 @@ class RewardPool:
 
 
 def _values(row: Row, sample: Sample) -> Values:
-    prompt = [{"role": "user", "content": sample.prompt}] if isinstance(sample.prompt, str) else sample.prompt
-    replies = sample.messages or [{"role": "assistant", "content": sample.text}]
+    prompt, replies = as_messages(sample.prompt), as_messages(sample.messages or sample.text, "assistant")
     question = next((message for message in reversed(prompt) if message["role"] == "user"), prompt[-1])
     return {
         "prompt": question["content"],

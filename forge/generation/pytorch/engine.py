@@ -20,7 +20,7 @@ from forge.generation.pytorch.runners import load_runner
 from forge.generation.pytorch.scheduler import RequestState, Scheduler
 from forge.models.loading import check_tensor_parallel, context_length, load_model_config
 from forge.util.cores import CoreShare
-from forge.util.device import use_device
+from forge.util.device import from_rank_0, use_device
 from forge.util.logging import get_logger
 
 logger = get_logger(__name__)
@@ -165,13 +165,7 @@ class PytorchEngine:
         with contextlib.suppress(queue.Empty):
             while self._is_leader:
                 commands.append(self._commands.get(block=wait and not commands, timeout=_IDLE_SECONDS))
-        if self._process_group:
-            box = [commands]
-            dist.broadcast_object_list(
-                box, group_src=0, group=self._process_group, device=torch.device("cpu")
-            )
-            return box[0]
-        return commands
+        return from_rank_0(commands, self._process_group) if self._process_group else commands
 
     def _step(self) -> None:
         """Advance the batch by one step, and reply to the calls that it finishes."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from forge.generation.protocol import is_sticky
+from forge.util.device import from_rank_0
 
 _PROMPT_LENGTHS = (9, 5, 9)
 _NEW_TOKENS = 3
@@ -37,12 +37,7 @@ class Probe:
             if is_sticky(error) or isinstance(error, torch.OutOfMemoryError):
                 raise
             fault = f"it raises {type(error).__name__}: {error}"
-        faults = [fault]
-        if self._process_group:
-            dist.broadcast_object_list(
-                faults, group_src=0, group=self._process_group, device=torch.device("cpu")
-            )
-        return faults[0]
+        return from_rank_0(fault, self._process_group) if self._process_group else fault
 
     def _compare(self, runner: Any) -> str | None:
         pairs = list(zip(self.sequences, _PROMPT_LENGTHS, strict=True))

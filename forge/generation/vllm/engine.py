@@ -17,6 +17,7 @@ from forge.generation.protocol import Output, Request, Weights, half_loaded
 from forge.generation.vllm import worker
 from forge.generation.vllm.startup import start_vllm
 from forge.models.loading import context_length
+from forge.util.device import from_rank_0
 from forge.util.logging import get_logger
 
 logger = get_logger(__name__)
@@ -128,10 +129,7 @@ class VllmEngine:
                 await asyncio.wait(self._running, timeout=_DRAIN_BEAT_SECONDS)
 
     async def _from_rank_0(self, value: Any) -> Any:
-        box = [value]
-        if self._ranks > 1:
-            await asyncio.to_thread(dist.broadcast_object_list, box, src=0, device=torch.device("cpu"))
-        return box[0]
+        return await asyncio.to_thread(from_rank_0, value) if self._ranks > 1 else value
 
     async def _swap(self, weights: Weights, version: int) -> None:
         try:
