@@ -65,7 +65,7 @@ class ForkServer:
                 )
 
     async def wait_for_imports(self) -> None:
-        """Start the server if need be, and return once it can fork at once, or has died."""
+        """Start the server if need be, and return when it is ready to fork, or has died."""
         import asyncio  # which a proxy shouldn't wait for
 
         self.start()

@@ -78,6 +78,7 @@ class Replica:
         self.is_spare = is_spare
         """Whether it waits, once its actor is built, until it is needed. It has no state until then."""
         self.is_leaving = False
+        """Whether scaling is about to remove it."""
         self.name = f"{spec.service_name} replica {index}" if spec.supervised else spec.service_name
         self.state = "starting"
         self.load = 0

@@ -197,9 +197,8 @@ class Service:
                     replica.is_leaving |= replica.state == "failed"
                 await self._add([Replica(self._spec, next(self._indices), is_spare) for is_spare in missing])
                 serving, spares = self._choose(count, session)  # a spare may have taken over meanwhile
-            await asyncio.gather(
-                *(self._remove(each) for each in self.replicas if each not in serving + spares)
-            )
+            kept = serving + spares
+            await asyncio.gather(*(self._remove(replica) for replica in self.replicas if replica not in kept))
 
     async def shutdown(self) -> None:
         if not self._stopping:
@@ -209,12 +208,11 @@ class Service:
 
     def _choose(self, count: int, session: Session | None) -> tuple[list[Replica], list[Replica]]:
         """The replicas to keep: at most `count` that serve, the healthy and oldest first, and the spares."""
-        usable = [each for each in self.replicas if each.state not in ("draining", "failed", "stopped")]
+        usable = [each for each in self.replicas if each.state != "failed" and not each.is_leaving]
         needed = session and session.replica
         usable.sort(key=lambda replica: (replica.state != "healthy", replica != needed))
-        return [each for each in usable if not each.is_spare][:count], [
-            each for each in usable if each.is_spare
-        ]
+        spares = [each for each in usable if each.is_spare]
+        return [each for each in usable if each not in spares][:count], spares
 
     def _on_state_change(self) -> None:
         """Put a spare in the place of a lost replica, before the waiting calls find that there is none."""
