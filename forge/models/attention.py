@@ -143,8 +143,9 @@ def attend(
     if channels != query.shape[2]:  # the fused kernel takes one size
         width = max(channels, query.shape[2])
         query, key, value = (pad(x, (0, width - x.shape[2])) for x in (query, key, value))
+    _, kv_heads, width = key.shape
     table = is_plain(query, key, value) and mask.table
-    if table and (kernels := SlotAttention.compiled(query.shape[1], *key.shape[1:], query.dtype)):
+    if table and (kernels := SlotAttention.compiled(query.shape[1], kv_heads, width, query.dtype)):
         cache = torch.stack([key, value], dim=1)
         output = _ShallowAttention.apply(query, cache, sinks, kernels, (*table, scale, softcap))
     else:
@@ -191,7 +192,8 @@ class _ShallowAttention(torch.autograd.Function):
         ctx: Any, query: Tensor, cache: Tensor, sinks: Tensor | None, kernels: SlotAttention, settings: Any
     ) -> Tensor:
         query, lse = query.contiguous(), query.new_empty((*query.shape[:2], 1), dtype=torch.float32)
-        output = kernels.forward(query, cache, *settings, sinks=sinks, lse=lse)
+        table, lengths, scale, softcap = settings
+        output = kernels.forward(query, cache, table, lengths, scale, softcap, sinks, lse)
         ctx.save_for_backward(sinks, output, lse, query, cache)
         ctx.kernels, ctx.settings = kernels, settings
         return output
