@@ -1,4 +1,4 @@
-"""Write one HTML page with the curves, timings and samples of some runs."""
+"""Write one HTML page with the verdict, findings, curves and samples of some runs."""
 
 import argparse
 from pathlib import Path

@@ -8,13 +8,13 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from forge.harness.config import RunConfig
-from forge.util.config import literal, load_config
+from forge.observability.records import RUN_MARKER
+from forge.util.config import flattened, literal, load_config
 from forge.util.logging import get_logger
 from forge.util.schema import parse
 
 logger = get_logger(__name__)
 
-RUN_MARKER = "run.json"
 _TEXT_KEYS = ("system_prompt", "prompt_template")
 
 
@@ -50,14 +50,6 @@ def saved_settings(config: RunConfig, given: RunConfig | None = None) -> dict[st
             if getattr(given.trainer.loss, key) != getattr(config.trainer.loss, key):
                 del settings["trainer"]["loss"][key]
     return settings
-
-
-def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by their dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
 
 
 def _files_beside(folder: Path, node: Any, keys: tuple[Any, ...] = ()) -> Iterator[str]:

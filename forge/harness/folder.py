@@ -11,24 +11,34 @@ from typing import Any
 
 import filelock
 import xxhash
-from omegaconf import OmegaConf
 
-from forge.errors import CheckpointError, ConfigError
+from forge.errors import CheckpointError
 from forge.harness.config import RunConfig
-from forge.harness.config_file import RUN_MARKER, flattened, saved_settings
+from forge.harness.config_file import saved_settings
 from forge.models import checkpoint_folder
 from forge.models.checkpoint_folder import Checkpoint
 from forge.models.files import fingerprint
 from forge.models.resolve import pin_model, resolve_model
-from forge.observability.records import read_lines, read_metrics
-from forge.util.config import dump_config, load_config
+from forge.observability.records import (
+    FINDINGS,
+    FORMAT,
+    LOG,
+    METRICS,
+    RUN_MARKER,
+    SAMPLES,
+    SETTINGS,
+    read_marker,
+    read_metrics,
+    read_object,
+    read_settings,
+)
+from forge.util.config import dump_config, flattened
 from forge.util.logging import get_logger
 from forge.util.text import printable, shorten
 
 logger = get_logger(__name__)
 
-FORMAT = 2
-OWN_FILES = ("config.yaml", "settings.jsonl", "metrics.jsonl", "samples.jsonl", "status.json", "model")
+OWN_FILES = ("config.yaml", SETTINGS, METRICS, SAMPLES, FINDINGS, "status.json", "model")
 _OWNER = "owner.json"  # in a checkpoint folder that lies outside its run's
 _ELSEWHERE = "Choose another output_dir, or delete this one."
 _ARGUMENT = re.compile(r"(^recipe_|\.|_kw)args\.")
@@ -129,7 +139,7 @@ class RunFolder:
 
     def changes(self) -> list[str]:
         """How the settings differ from the saved ones, key by key."""
-        before, now = flattened(self._saved_settings() or {}), flattened(saved_settings(self._config))
+        before, now = self._saved_settings(), flattened(saved_settings(self._config))
         # A key that only one release has is no change, but an argument that the user adds or removes is.
         keys = [key for key in now | before if (key in before and key in now) or _ARGUMENT.search(key)]
         return [
@@ -141,19 +151,16 @@ class RunFolder:
 
     def record_settings(self, step: int) -> None:
         """Save the settings that the steps after `step` have. `settings.jsonl` keeps the earlier ones."""
-        history = list(read_lines(self.path / "settings.jsonl"))
-        if not history and (before := self._saved_settings()):  # a run of format 1 kept only its last
-            history = [{"step": 1, "settings": before}]
-        history = [line for line in history if line["step"] <= step]
+        history = [line for line in read_settings(self.path) if line["step"] <= step]
         settings = saved_settings(self._config)
         if not history or history[-1]["settings"] != settings:
             history.append({"step": step + 1, "settings": settings})
         try:
-            self.write("settings.jsonl", "".join(json.dumps(line, default=str) + "\n" for line in history))
+            self.write(SETTINGS, "".join(json.dumps(line, default=str) + "\n" for line in history))
             self.write("config.yaml", dump_config(saved_settings(self._config, self._given)))
             if (basis := self._evaluation_basis()) != self._marker.get("evaluation"):
                 self.note(evaluation=basis, best=None, compared_from=step + 1 if step else 0)
-            self.note(finished_at=None)
+            self.note(finished_at=None, steps=self._config.steps)
         except OSError as error:
             raise CheckpointError(f"Can't write to {self.path}: {error.strerror}.") from None
 
@@ -166,12 +173,10 @@ class RunFolder:
         basis = [sets, self._identity["weights"], self._config.policy.sampling_params.max_tokens]
         return xxhash.xxh3_64_hexdigest(json.dumps(basis, default=str).encode())
 
-    def _saved_settings(self) -> Any:
-        if history := list(read_lines(self.path / "settings.jsonl")):
-            return history[-1]["settings"]
-        with contextlib.suppress(ConfigError):
-            return OmegaConf.to_container(load_config(self.path / "config.yaml"))
-        return None
+    def _saved_settings(self) -> dict[str, Any]:
+        """The latest settings in the folder, by their dotted keys."""
+        history = read_settings(self.path)
+        return flattened(history[-1]["settings"]) if history else {}
 
     def _check_place(self) -> None:
         for folder in (self.path, self._checkpoints):
@@ -187,9 +192,7 @@ class RunFolder:
                     )
 
     def _read_marker(self) -> None:
-        self._marker = _read_object(self.path / RUN_MARKER)
-        if self._marker.get("format", FORMAT) > FORMAT:
-            raise CheckpointError(f"{self.path} was written by a newer Forge. Upgrade Forge.")
+        self._marker = read_marker(self.path)
         if "id" not in self._marker:  # it is new, or of format 1, or a power cut has emptied it
             known = (
                 checkpoint.run.get("id")
@@ -199,14 +202,14 @@ class RunFolder:
 
     def _check_owner(self) -> None:
         """Raise unless a checkpoint folder outside the run's own is this run's, or nobody's."""
-        owner = _read_object(self._checkpoints / _OWNER)
+        owner = read_object(self._checkpoints / _OWNER)
         there = Path(owner.get("output_dir", self.path.resolve()))
         if not owner:  # runs of format 1 left no such note, but their config names the folder
-            named = flattened(self._saved_settings() or {}).get("trainer.checkpoint.folder")
+            named = self._saved_settings().get("trainer.checkpoint.folder")
             is_ours = named is not None and Path(named).resolve() == self._checkpoints.resolve()
         else:
             has_moved = (
-                _read_object(self.path / RUN_MARKER).get("id") == owner.get("id") and not there.exists()
+                read_object(self.path / RUN_MARKER).get("id") == owner.get("id") and not there.exists()
             )
             is_ours = there == self.path.resolve() or has_moved
         if not is_ours and (any(self._checkpoints.glob("step-*")) or (owner and there.exists())):
@@ -242,7 +245,7 @@ class RunFolder:
 
 
 def run_that_holds(
-    path: Path, names: tuple[str, ...] = (*OWN_FILES, RUN_MARKER, "checkpoints")
+    path: Path, names: tuple[str, ...] = (*OWN_FILES, RUN_MARKER, LOG, "checkpoints")
 ) -> Path | None:
     """The folder of the run, if any, among whose own files `path` lies."""
     path = path.expanduser().resolve()
@@ -269,13 +272,6 @@ def _write(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.tmp")
     draft.write_text(text, encoding="utf-8")
     draft.replace(path)
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
-        return {}
 
 
 def _without_nulls(value: Any) -> Any:

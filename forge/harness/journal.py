@@ -1,34 +1,47 @@
 """What a run tells of itself, in its files and on the terminal."""
 
+import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from forge.errors import CheckpointError
 from forge.harness.plan import Plan
 from forge.harness.recipe import StepRecord
-from forge.observability.health import LearningWatch
+from forge.observability.findings import diagnose
+from forge.observability.findings.finding import Finding
+from forge.observability.history import History
 from forge.observability.progress import Progress, duration
-from forge.observability.records import RunRecords, is_evaluation, read_metrics
+from forge.observability.records import LOG, RunRecords
 from forge.observability.summaries import mean, sample_lines, summarize
+from forge.observability.verdict import verdict
 from forge.types import Group
-from forge.util.logging import get_logger
+from forge.util.logging import get_logger, log_file, save_line
 from forge.util.text import printable
 
 logger = get_logger(__name__)
 
 
 class Journal:
+    """Writes each step and evaluation to the records, shows it, and keeps the findings up to date."""
+
     def __init__(self, plan: Plan, records: RunRecords, progress: Progress) -> None:
-        config, self._metric = plan.config, plan.eval_metric
-        self.evaluations = [line for line in read_metrics(config.output_dir) if is_evaluation(line)]
-        """The evaluations' lines so far, those from before a resume too."""
-        self._config, self._records, self._progress = config, records, progress
-        self._has_rewards = any(source.has_rewards for source in config.sources)
-        self._learning = LearningWatch()
+        self._config, self._metric = plan.config, plan.eval_metric
+        self._folder, self._records, self._progress = Path(plan.config.output_dir), records, progress
+        self._has_rewards = any(source.has_rewards for source in plan.config.sources)
         self._opened = time.monotonic()
         self._shadowed: set[str] = set()
+        self._history = History.read(self._folder)
+        self._findings: list[Finding] | None = None
+        self._announced: set[str] = set()
+        self.update_findings()
+
+    @property
+    def evaluations(self) -> list[dict[str, Any]]:
+        """The evaluations' lines so far, those from before a resume too."""
+        return self._history.evaluations
 
     def step(self, metrics: dict[str, Any], record: StepRecord) -> None:
         """Record a step: the trainer's metrics, and how its batch was made."""
@@ -36,6 +49,7 @@ class Journal:
         for name in filter(None, dict.fromkeys(group.task.dataset for group in record.groups)):
             own = [group for group in record.groups if group.task.dataset == name]
             metrics |= {f"{name}/{k}": v for k, v in ({"prompts": len(own)} | self._describe(own)).items()}
+        metrics["has_advantage"] = record.has_advantage
         metrics |= {"prompts/too_long": 0} | {f"prompts/{why}": n for why, n in record.skipped.items()}
         for name in (record.logged.keys() & {*metrics, "time", "eval/count"}) - self._shadowed:
             self._shadowed.add(name)
@@ -43,32 +57,52 @@ class Journal:
         metrics |= {f"recipe/{k}" if k in self._shadowed else k: v for k, v in record.logged.items()}
         self._write(metrics, record.groups, "train")
         self._progress.step(metrics)
-        # A teacher, say, gives advantages even where the rewards are all equal.
-        self._learning.observe(metrics | ({"share/all_equal": 0} if record.has_advantage else {}))
+        self._update_findings_if_due(metrics["step"])
 
     def evaluation(self, metrics: dict[str, Any], groups: list[Group]) -> None:
         self._write(metrics, groups, "eval")
-        self.evaluations.append(metrics)
         self._progress.evaluation(metrics, self._metric)
+        self._update_findings_if_due(metrics["step"])
 
     def rewind(self, step: int) -> None:
         """Forget what came after `step`."""
         self._records.rewind(step)
-        self.evaluations = [line for line in self.evaluations if line["step"] <= step]
+        self._history = History.read(self._folder)
+        self.update_findings()
+
+    def update_findings(self) -> None:
+        """Rewrite `findings.jsonl` if they have changed, and announce each kind once."""
+        if (findings := diagnose(self._history)) == self._findings:
+            return
+        self._findings = findings
+        self._records.findings([{"step": f.step, "kind": f.kind, "message": f.message} for f in findings])
+        for finding in findings:
+            if finding.kind not in self._announced:
+                self._announced.add(finding.kind)
+                level = logging.WARNING if finding.is_alarm else logging.INFO
+                logger.log(level, printable(f"[{finding.kind}] {finding.message}"))
 
     def summary(self, step: int, model_step: int | None) -> str:
         """The run's closing lines."""
-        folder, metric, text = Path(self._config.output_dir), self._metric, f"Reached step {step}"
+        folder, metric, text = self._folder, self._metric, f"Reached step {step}"
         text += f" in {duration(time.monotonic() - self._opened)}."
         scored = [line for line in self.evaluations if line.get(metric) is not None]
         if scored[1:]:
             first, last = (self._score(line, metric, (0, step)) for line in (scored[0], scored[-1]))
             text += f" Evaluation {metric.removeprefix('eval/')} went from {first} to {last}."
+        text += f"\n{verdict(self._history)[0]}"
+        if self._findings:
+            text += f" Findings, the likeliest cause first: {', '.join(f.kind for f in self._findings)}."
         which = "" if model_step == step else f" of step {model_step}, the best,"
         return printable(
             f"{text}\nThe model{which} is in {folder / 'model'}. "
             f"For curves and samples: forge report {folder}"
         )
+
+    def _update_findings_if_due(self, step: int) -> None:
+        """A diagnosis reads the whole history, so a long run has one less often."""
+        if step % min(1 + step // 50, 50) == 0:
+            self.update_findings()
 
     def _describe(self, groups: list[Group]) -> dict[str, float | None]:
         if not groups:
@@ -83,8 +117,8 @@ class Journal:
         }
 
     def _write(self, metrics: dict[str, Any], groups: list[Group], split: str) -> None:
-        self._records.samples(sample_lines(groups, metrics["step"], split))
-        self._records.metrics(metrics)
+        self._history.add_samples(self._records.samples(sample_lines(groups, metrics["step"], split)))
+        self._history.add_metrics(self._records.metrics(metrics))
 
     @staticmethod
     def _score(line: dict[str, Any], metric: str, expected_steps: tuple[int, int]) -> str:
@@ -95,9 +129,19 @@ class Journal:
 
 @contextmanager
 def open_journal(plan: Plan, resumed_step: int | None) -> Iterator[Journal]:
+    """Open the run's records and its log, which also gets the error that ends the run."""
     config = plan.config
     with (
         RunRecords(config.output_dir, config.report_to, resumed_step) as records,
+        log_file(Path(config.output_dir, LOG)),
         Progress(config.steps, resumed_step or 0) as progress,
     ):
-        yield Journal(plan, records, progress)
+        journal = Journal(plan, records, progress)
+        try:
+            yield journal
+        except BaseException as error:
+            save_line(printable(f"Stopped by {type(error).__name__}. {error}"))
+            raise
+        finally:
+            with suppress(CheckpointError):  # a full disk must not hide why the run ended
+                journal.update_findings()

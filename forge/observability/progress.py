@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from forge.util.logging import save_line
 from forge.util.text import printable
 
 if TYPE_CHECKING:
@@ -57,16 +58,19 @@ class Progress:
         if step < self._total:
             values.append(f"{duration(statistics.median(self._recent) * (self._total - step))} left")
         status = "  ".join(values)
+        line = f"step {step}/{self._total}  {status}"
         if self._bar and self._bar.console.is_interactive:
+            save_line(line)
             self._bar.update(self._bar.task_ids[0], completed=step, status=status, refresh=True)
         else:
-            self._print(f"step {step}/{self._total}  {status}")
+            self._print(line)
 
     def evaluation(self, metrics: Mapping[str, Any], metric: str = "eval/reward") -> None:
         when = f"after step {metrics['step']}" if metrics["step"] else "before training"
         self._print(f"evaluation {when}: {describe_evaluation(metrics, metric)}")
 
     def _print(self, line: str) -> None:
+        save_line(line)
         with contextlib.suppress(OSError):  # a closed pipe or terminal is no reason to stop training
             print(line, flush=True)
 

@@ -1,22 +1,28 @@
-"""A run's `metrics.jsonl` and `samples.jsonl`: appended line by line, and rewound when steps are lost."""
+"""A run's records. Metrics and samples are appended line by line, and rewound when steps are lost."""
 
 import json
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from forge.errors import CheckpointError
+from omegaconf import OmegaConf
+
+from forge.errors import CheckpointError, ConfigError
 from forge.observability.sinks import SINKS, Sink
+from forge.util.config import load_config
 from forge.util.logging import get_logger
 
 __all__ = ["read_metrics", "read_samples"]
 
 logger = get_logger(__name__)
 
-METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
+FORMAT = 3
+"""The version of every record in a run's folder. 2 added the settings, and 3 the findings and the log."""
+RUN_MARKER, SETTINGS, LOG = "run.json", "settings.jsonl", "forge.log"
+METRICS, SAMPLES, FINDINGS = "metrics.jsonl", "samples.jsonl", "findings.jsonl"
 Line = dict[str, Any]
 
 
@@ -45,32 +51,43 @@ class RunRecords:
         self._tell_sinks("close")
         self._sinks.clear()
 
-    def metrics(self, values: Mapping[str, Any]) -> None:
-        """Append one line, which must have a `step`."""
+    def metrics(self, values: Mapping[str, Any]) -> Line:
+        """Append one line, which must have a `step`. Returns it as a reader will find it."""
         line = _jsonable({"step": values["step"], "time": time.time(), **values})
         self._append(METRICS, [line])
         numbers = {
             key: v for key, v in line.items() if isinstance(v, int | float) and key not in ("step", "time")
         }
         self._tell_sinks("log", line["step"], numbers)
+        return line
 
-    def samples(self, samples: Sequence[Mapping[str, Any]]) -> None:
-        self._append(SAMPLES, [_jsonable(sample) for sample in samples])
+    def samples(self, samples: Sequence[Mapping[str, Any]]) -> list[Line]:
+        """Append a line for each sample. Returns them as a reader will find them."""
+        lines = [_jsonable(sample) for sample in samples]
+        self._append(SAMPLES, lines)
+        return lines
+
+    def findings(self, lines: list[Line]) -> None:
+        """Replace the findings. Later steps may reorder or withdraw them, so they aren't appended."""
+        self._replace(FINDINGS, lines)
 
     def rewind(self, step: int) -> None:
-        """Forget every line after `step`, and any that a crash left half written."""
+        """Forget the metrics and samples after `step`, and any line that a crash left half written."""
         for name in (METRICS, SAMPLES):
-            path, draft = self._folder / name, self._folder / f".{name}.tmp"
-            try:
-                with draft.open("w", encoding="utf-8") as file:
-                    file.writelines(_encode(line) for line in read_lines(path) if line["step"] <= step)
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(path)
-            except OSError as error:
-                draft.unlink(missing_ok=True)
-                raise CheckpointError(f"Can't rewrite {path}: {error.strerror}.") from None
+            self._replace(name, (line for line in read_lines(self._folder / name) if line["step"] <= step))
         self._tell_sinks("rewind", step)
+
+    def _replace(self, name: str, lines: Iterable[Line]) -> None:
+        path, draft = self._folder / name, self._folder / f".{name}.tmp"
+        try:
+            with draft.open("w", encoding="utf-8") as file:
+                file.writelines(map(_encode, lines))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            raise CheckpointError(f"Can't rewrite {path}: {error.strerror}.") from None
 
     def _append(self, name: str, lines: list[Line]) -> None:
         try:
@@ -99,6 +116,32 @@ def read_metrics(folder: str | os.PathLike[str]) -> list[Line]:
 def read_samples(folder: str | os.PathLike[str]) -> list[Line]:
     """The lines of a run's `samples.jsonl`."""
     return list(read_lines(Path(folder, SAMPLES)))
+
+
+def read_marker(folder: Path) -> Line:
+    """The facts in a run's `run.json`. Raises if the folder's format is newer than this release's."""
+    marker = read_object(folder / RUN_MARKER)
+    if marker.get("format", FORMAT) > FORMAT:
+        raise CheckpointError(f"{folder} was written by a newer Forge. Upgrade Forge.")
+    return marker
+
+
+def read_settings(folder: Path) -> list[Line]:
+    """Each set of `settings` that a run has had, with the first `step` that used it."""
+    if history := list(read_lines(folder / SETTINGS)):
+        return history
+    try:  # a run of format 1 kept only its last
+        return [{"step": 1, "settings": OmegaConf.to_container(load_config(folder / "config.yaml"))}]
+    except ConfigError:
+        return []
+
+
+def read_object(path: Path) -> Line:
+    """A JSON file's object, or an empty one if the file is missing or damaged."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
 
 
 def is_evaluation(line: Mapping[str, Any]) -> bool:

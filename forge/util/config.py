@@ -75,6 +75,14 @@ def dump_config(values: dict[str, Any]) -> str:
     return yaml.dump(escape(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
 
 
+def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
 def literal(text: str) -> str:
     """Escape text, so that OmegaConf takes it neither for an interpolation nor for a missing value."""
     return "\\" + text if re.fullmatch(r"\\*\?\?\?", text) else _INTERPOLATION.sub(_escaped, text)

@@ -15,13 +15,15 @@ class Chart:
     title: str
     metric: str
     lines: dict[int, list[tuple[float, float, str]]]
-    """By run: each point in the SVG's coordinates, with its tooltip."""
+    """By colour: each point in the SVG's coordinates, with its tooltip."""
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    mark: float | None
+    """The x of a step to point out."""
 
 
-def lay_out(title: str, metric: str, series: dict[int, Points]) -> Chart:
-    series = {run: _thin(points) for run, points in series.items()}
+def lay_out(title: str, metric: str, series: dict[int, Points], marked_step: int | None = None) -> Chart:
+    series = {colour: _thin(points) for colour, points in series.items()}
     steps, values = zip(*(point for points in series.values() for point in points), strict=True)
     xs, ys = _ticks(0, max(*steps, 1), whole=True), _ticks(min(values), max(values))
 
@@ -32,10 +34,12 @@ def lay_out(title: str, metric: str, series: dict[int, Points]) -> Chart:
         return round(BOTTOM - (BOTTOM - TOP) * (value - ys[0]) / (ys[-1] - ys[0]), 1)
 
     lines = {
-        run: [(x(step), y(value), f"step {step}: {value:.4g}") for step, value in points]
-        for run, points in series.items()
+        colour: [(x(step), y(value), f"step {step}: {value:.4g}") for step, value in points]
+        for colour, points in series.items()
     }
-    return Chart(title, metric, lines, [(x(t), f"{t:.0f}") for t in xs], [(y(t), f"{t:.4g}") for t in ys])
+    x_ticks, y_ticks = [(x(t), f"{t:.0f}") for t in xs], [(y(t), f"{t:.4g}") for t in ys]
+    mark = x(marked_step) if marked_step is not None and marked_step <= xs[-1] else None
+    return Chart(title, metric, lines, x_ticks, y_ticks, mark)
 
 
 def _thin(points: Points) -> Points:

@@ -1,36 +1,44 @@
 """Gather what the page says about each run, and fill in its template."""
 
+import collections
 import json
 import os
 import secrets
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from forge.errors import ConfigError
+from forge.observability.findings import diagnose
+from forge.observability.findings.speed import pace
+from forge.observability.history import History
 from forge.observability.progress import duration
-from forge.observability.records import METRICS, SAMPLES, read_metrics
+from forge.observability.records import LOG, METRICS, SAMPLES
 from forge.observability.report import charts
 from forge.observability.report.samples import select_samples
+from forge.observability.verdict import verdict
 from forge.util.text import printable
 
 _TITLES = {
-    "reward/mean": "Training reward",
     "eval/reward": "Evaluation reward",
+    "eval/teacher_kl": "Evaluation KL",
     "eval/loss": "Evaluation loss",
+    "eval/accuracy": "Evaluation accuracy",
+    "reward/mean": "Training reward",
     "teacher_kl": "KL from the teacher",
-    "accuracy": "Pairs ranked rightly",
-    "length/mean": "Completion length, in tokens",
-    "entropy": "Entropy",
     "loss": "Loss",
+    "accuracy": "Pairs ranked rightly",
+    "margin": "Margin of the chosen",
+    "entropy": "Entropy",
+    "length/mean": "Tokens in a sample",
+    "logprob_gap": "Gap to the sampler",
     "grad_norm": "Gradient norm",
-    "share/all_equal": "Groups with equal rewards",
-    "share/truncated": "Completions cut off",
+    "share/all_equal": "Equal groups",
+    "share/truncated": "Samples cut off",
     "seconds/step": "Seconds per step",
 }
 _PHASES = {
-    "seconds/wait": "waiting for samples",
+    "seconds/wait": "waiting for batches",
     "seconds/train": "training",
     "seconds/push": "pushing weights",
     "seconds/checkpoint": "checkpoints",
@@ -43,44 +51,53 @@ _OVERLAPPING = {
     "seconds/update": "updating weights",
 }
 _MAX_TEXT = 4000
+_LOG_LINES = 200
 
 
 class Run:
+    """What the page shows of one run's folder."""
+
     def __init__(self, folder: Path, name: str) -> None:
         if not (folder / METRICS).is_file():
             raise ConfigError(
                 f"{folder} is not a run's folder: it has no {METRICS}. Give the run's output_dir."
             )
-        self.name = name
+        self.name, self.history = name, History.read(folder)
+        self.verdict, self.changes = verdict(self.history)
+        self.findings, self.pace = diagnose(self.history), pace(self.history)
         self.series: dict[str, charts.Points] = {}
-        for line in read_metrics(folder):
+        for line in (*self.history.steps, *self.history.evaluations):
             for metric, value in line.items():
                 if isinstance(value, int | float) and metric not in ("step", "time"):
                     self.series.setdefault(metric, []).append((line["step"], value))
         self.steps = max((points[-1][0] for points in self.series.values()), default=0)
         self.samples = select_samples(folder / SAMPLES)
-        config = folder / "config.yaml"
-        self.config = config.read_text("utf-8", "replace") if config.is_file() else None
+        self.config, self.log = _last_lines(folder / "config.yaml"), _last_lines(folder / LOG, _LOG_LINES)
 
-    def values(self, metric: str) -> list[float]:
-        return [value for _, value in self.series.get(metric, [])]
-
-    def ends(self, metric: str, window: int) -> list[float]:
-        """The mean of the first few values and that of the last few, if there are two or more."""
-        values = self.values(metric)
-        if window := min(window, len(values) // 2):
-            return [statistics.fmean(values[:window]), statistics.fmean(values[-window:])]
-        return values
+    def total(self, metric: str) -> float:
+        return sum(value for _, value in self.series.get(metric, []))
 
     def phases(self) -> dict[str, float]:
         """Seconds in each part of the training loop. They add up to the steps' time."""
-        spent = {label: sum(self.values(metric)) for metric, label in _PHASES.items()}
-        return spent | {"other": max(sum(self.values("seconds/step")) - sum(spent.values()), 0)}
+        spent = {label: self.total(metric) for metric, label in _PHASES.items()}
+        return spent | {"other": max(self.total("seconds/step") - sum(spent.values()), 0)}
 
     def overlapping(self) -> dict[str, float]:
-        return {
-            label: sum(self.values(metric)) for metric, label in _OVERLAPPING.items() if metric in self.series
-        }
+        return {label: self.total(metric) for metric, label in _OVERLAPPING.items() if metric in self.series}
+
+    def datasets(self) -> list[str]:
+        """The names in its mixtures, of training and of evaluation."""
+        return list(dict.fromkeys([*self.history.datasets, *self.history.evaluation_sets]))
+
+    def charts_by_dataset(self) -> list[charts.Chart]:
+        """Each main curve that was also logged by name, with a line for each of `datasets`."""
+        names, found = self.datasets(), []
+        for metric, title in (_TITLES | {"prompts": "Prompts in a step"}).items():
+            prefix = "eval/" if metric.startswith("eval/") else ""
+            keys = [f"{prefix}{name}/{metric.removeprefix(prefix)}" for name in names]
+            if series := {colour: self.series[key] for colour, key in enumerate(keys) if key in self.series}:
+                found.append(charts.lay_out(title, metric, series))
+        return found if names[1:] else []
 
 
 def write_report(run_folders: Sequence[str | os.PathLike[str]], out_path: str | os.PathLike[str]) -> Path:
@@ -104,8 +121,12 @@ def write_report(run_folders: Sequence[str | os.PathLike[str]], out_path: str | 
     environment.filters |= {"text": _as_text, "duration": _duration}
     html = environment.get_template("page.html").render(
         runs=runs,
-        main_charts=[_chart(metric, runs) for metric in _TITLES if metric in metrics],
-        other_charts=[_chart(metric, runs) for metric in metrics if metric not in _TITLES],
+        by_colour=dict(enumerate(runs)),
+        differences=_differences(runs),
+        main_metrics=[metric for metric in _TITLES if metric in metrics],
+        other_metrics=[metric for metric in metrics if metric not in _TITLES],
+        chart=_chart,
+        titles=_TITLES,
         frame=charts,
         nonce=secrets.token_hex(16),
     )
@@ -118,9 +139,25 @@ def write_report(run_folders: Sequence[str | os.PathLike[str]], out_path: str | 
     return path
 
 
-def _chart(metric: str, runs: list[Run]) -> charts.Chart:
-    series = {index: run.series[metric] for index, run in enumerate(runs) if metric in run.series}
-    return charts.lay_out(_TITLES.get(metric, metric), metric, series)
+def _chart(metric: str, runs: dict[int, Run], marked_step: int | None = None) -> charts.Chart:
+    """A metric's curve in each of these runs, which are given by their colours."""
+    series = {colour: run.series[metric] for colour, run in runs.items() if metric in run.series}
+    return charts.lay_out(_TITLES.get(metric, metric), metric, series, marked_step)
+
+
+def _differences(runs: list[Run]) -> dict[str, list[Any]]:
+    """Each run's latest value of each setting in which they differ."""
+    settings = [run.history.settings for run in runs]
+    keys = dict.fromkeys(key for each in settings for key in each if key != "output_dir")
+    values = {key: [each.get(key) for each in settings] for key in keys}
+    return {key: row for key, row in values.items() if any(value != row[0] for value in row)}
+
+
+def _last_lines(path: Path, count: int | None = None) -> str:
+    if not path.is_file():
+        return ""
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return "".join(collections.deque(file, count))
 
 
 def _duration(seconds: float) -> str:
@@ -130,7 +167,10 @@ def _duration(seconds: float) -> str:
 def _as_text(value: Any, limit: int = _MAX_TEXT) -> str:
     """Anything from a sample, readable and of bounded length. The template escapes it."""
     if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
-        value = "\n".join(f"{message['role']}: {message.get('content')}" for message in value)
+        value = "\n".join(
+            f"{message['role']}: {_as_text(message.get('content'))}{_as_text(message.get('tool_calls'))}"
+            for message in value
+        )
     elif isinstance(value, dict | list):
         value = json.dumps(value, ensure_ascii=False)
     text = "" if value is None else str(value)

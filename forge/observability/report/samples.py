@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from forge.observability.history import RowKey, row_key
 from forge.observability.records import Line, read_lines
 
 _EXTREMES = 5
-_PAIRS = 12
-_BROWSABLE = 1000
+_PAIRS = 6
+_BROWSABLE = 2500
 
 
 @dataclass
@@ -29,8 +30,8 @@ def select_samples(path: Path) -> Selection:
     worst: list[Line] = []
     failed: list[Line] = []
     browsable: list[Line] = []
-    firsts: dict[str, dict[str, Line]] = {"eval": {}, "train": {}}
-    lasts: dict[tuple[str, str], Line] = {}
+    firsts: dict[str, dict[RowKey, Line]] = {"eval": {}, "train": {}}
+    lasts: dict[tuple[str, RowKey], Line] = {}
     count, stride = 0, 1
     for sample in read_lines(path):
         if count % stride == 0:
@@ -42,7 +43,7 @@ def select_samples(path: Path) -> Selection:
             failed = [*failed[1 - _EXTREMES :], sample]
             continue
         best, worst = _extremes([*best, sample], 1), _extremes([*worst, sample], -1)
-        split, row = "eval" if sample.get("split") == "eval" else "train", _row_of(sample)
+        split, row = "eval" if sample.get("split") == "eval" else "train", row_key(sample)
         if row in firsts[split] or len(firsts[split]) < _BROWSABLE:
             first = firsts[split].setdefault(row, sample)
             if sample["step"] > lasts.get((split, row), first)["step"]:
@@ -53,15 +54,11 @@ def select_samples(path: Path) -> Selection:
     return Selection(count, pairs[:_PAIRS], best, worst, failed, browsable)
 
 
-def _row_of(sample: Line) -> str:
-    return f"{sample.get('dataset')}/{sample.get('row')}"
-
-
 def _extremes(samples: Iterable[Line], sign: int) -> list[Line]:
     """The highest or lowest rewards, one per row; among equals, the latest."""
 
     def merit(sample: Line) -> tuple[float, int]:
         return sign * sample["reward"], sample["step"]
 
-    by_row = {(sample.get("split"), _row_of(sample)): sample for sample in sorted(samples, key=merit)}
+    by_row = {(sample.get("split"), row_key(sample)): sample for sample in sorted(samples, key=merit)}
     return heapq.nlargest(_EXTREMES, by_row.values(), key=merit)

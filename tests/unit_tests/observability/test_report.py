@@ -1,21 +1,20 @@
 import html
-import os
+import json
 import random
 import re
 import shutil
-import subprocess
 
 import pytest
 
-from forge.errors import ConfigError
+from forge.errors import CheckpointError, ConfigError
 from forge.observability.records import RunRecords
 from forge.observability.report import charts
 from forge.observability.report.page import write_report
 from forge.observability.report.samples import select_samples
+from tests.browser import CHROMIUM, open_tab
 
 HOSTILE = "</pre><script>document.title = 'owned'</script><img src=x onerror=alert(1)>\x1b[2J\u202e"
 AS_TEXT = HOSTILE.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
-BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 
 
 def sample(step, row, reward, split="eval", **rest):
@@ -25,16 +24,31 @@ def sample(step, row, reward, split="eval", **rest):
 
 @pytest.fixture
 def run(tmp_path):
+    """It has learnt rows 1 to 7 of 8, and a user's text is wherever one can be."""
     with RunRecords(tmp_path / "run") as records:
-        records.metrics({"step": 0, "eval/reward": 0.25})
+        records.metrics({"step": 0, "eval/count": 8, "eval/reward": 0.125})
         for step in (1, 2):
             seconds = {"seconds/step": 4.0, "seconds/train": 3.0, "seconds/generate": 2.0}
-            records.metrics({"step": step, "reward/mean": step / 4, "loss": None, HOSTILE: 1, **seconds})
-        records.metrics({"step": 2, "eval/reward": 0.75})
-        records.samples([sample(0, 0, 1), sample(0, 1, 0), sample(2, 0, 1), sample(2, 1, 1)])
-        records.samples([sample(2, 5, None, "train", prompt=HOSTILE, response=HOSTILE, error=HOSTILE)])
-    (tmp_path / "run" / "config.yaml").write_text(f"model: {HOSTILE}")
+            named = {f"{name}/reward/{key}": 1 for name in ("sums", HOSTILE) for key in ("mean", "failed")}
+            rewards = {"reward/mean": step / 4, "reward/failed": 1}
+            records.metrics({"step": step, "loss": None, HOSTILE: 1, **rewards, **seconds, **named})
+        records.metrics({"step": 2, "eval/count": 8, "eval/reward": 1.0})
+        records.samples(
+            [sample(step, row, int(step or not row) and 1) for step in (0, 2) for row in range(8)]
+        )
+        hostile = dict.fromkeys(["prompt", "response", "error", "dataset", "target"], HOSTILE)
+        records.samples([sample(1, 5, None, "train", **hostile)])
+        records.samples([sample(2, row, 0.5, "train", dataset="sums", prompt="x" * 500) for row in range(30)])
+    (tmp_path / "run" / "config.yaml").write_text(f"model: {json.dumps(HOSTILE)}\nseed: 0\nsteps: 2")
+    (tmp_path / "run" / "forge.log").write_text(HOSTILE)
     return tmp_path / "run"
+
+
+@pytest.fixture
+def twin(run, tmp_path):
+    twin = shutil.copytree(run, tmp_path / "other" / "run")
+    (twin / "config.yaml").write_text("model: another\nseed: 0\nsteps: 2")
+    return twin
 
 
 def visible(page):
@@ -42,35 +56,73 @@ def visible(page):
     return " ".join(html.unescape(re.sub(r"(?s)<(style|script)\b.*?</\1>|<[^>]*>", " ", page)).split())
 
 
-def test_the_page_tells_the_runs_story(run, tmp_path):
+def test_the_page_opens_with_the_verdict_and_then_each_finding_with_its_curves(run, tmp_path):
     page = write_report([run], tmp_path / "new" / "report.html").read_text()
-    for words in ["Evaluation reward 0.250 → 0.750", "training 6.0 s (75%)", "generating 4.0 s", AS_TEXT]:
-        assert words in visible(page)
-    assert not re.search(r"<[^>]*\b(src|href)=|url\(|@import", re.sub(r'aria-label="[^"]*"', "", page))
+    story = [
+        "The evaluation improved by more than noise. Evaluation reward 0.125 → 1.000 +0.875 ± 0.295",
+        "reward_failures from step 1",
+        "reward/failed",
+        "Training reward",
+        "Curves, by step",
+        f"The datasets of run sums {AS_TEXT} Training reward",
+        "training 6.0 s (75%)",
+        "generating 4.0 s",
+        "Raise trainer.micro_batch_tokens",
+        f"The end of the log {AS_TEXT}",
+    ]
+    assert re.search(".*".join(map(re.escape, story)), visible(page))
+    assert not re.search(r"<[^>]*\b(src|href)=|url\(|@import", re.sub(r'="[^"]*"', "=", page))
 
 
-@pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
-def test_a_browser_shows_hostile_samples_as_text(run, tmp_path):
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"
-    flags += " --disable-background-networking --disable-component-update" + " --no-sandbox" * (
-        not os.geteuid()
-    )
-    page = write_report([run], tmp_path / "report.html")
-    command = [BROWSER, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    assert "<output>5 shown</output>" in dom  # the page's own script ran
-    assert "<title>Forge: run</title>" in dom and dom.count("<script") == 1
-    assert not re.search(r"<img|\x1b", re.sub(r'aria-label="[^"]*"', "", dom))
-    assert f"<pre>{html.escape(AS_TEXT, quote=False)}</pre>" in dom
+@pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
+def test_in_a_browser_it_fits_the_screen_filters_samples_and_shows_text_as_text(run, twin, tmp_path):
+    page = write_report([run, twin], tmp_path / "report.html")
+    shown = "[...document.querySelector('.listing').children].filter(each => each.offsetHeight).length"
+
+    def choose(control, value):
+        tab.evaluate(
+            f"var control = document.querySelector('.browser {control}'); control.value = {json.dumps(value)};"
+            "control.dispatchEvent(new Event('input', {bubbles: true}))"
+        )
+        return tab.evaluate(shown)
+
+    with open_tab(tmp_path / "profile") as tab:
+        for width, is_beside in ((1280, True), (360, False)):
+            tab.open(page, width)
+            tab.evaluate("for (const each of document.querySelectorAll('details')) each.open = true")
+            assert tab.evaluate("document.documentElement.scrollWidth") <= width
+            text, curve = (
+                tab.evaluate(f"document.querySelector('.finding {part}').getBoundingClientRect().toJSON()")
+                for part in ("div", "figure")
+            )
+            assert curve["left"] >= text["right"] if is_beside else curve["top"] >= text["bottom"]
+
+        assert tab.evaluate(shown) == 20
+        tab.evaluate("document.querySelector('.browser button').click()")
+        assert tab.evaluate(shown) == 47
+        assert choose("[name=split]", "eval") == 16 and choose("[name=score]", "0 or less") == 7
+        assert choose("input", "ANSWER 0.3") == 1 and choose("[name=step]", "2") == 0
+        for control in ("input", "[name=split]", "[name=score]", "[name=step]"):
+            choose(control, "")
+        assert choose("[name=dataset]", AS_TEXT) == 1
+
+        assert AS_TEXT in tab.evaluate("document.querySelector('.listing').innerText")
+        assert tab.evaluate("document.querySelectorAll('script, img').length") == 1
+        assert tab.evaluate("document.title").startswith("Forge: ") and not tab.errors
 
 
-def test_runs_share_their_charts_and_one_may_have_just_begun(run, tmp_path):
-    twin = shutil.copytree(run, tmp_path / "other" / "run")
+def test_runs_share_their_charts_and_show_the_settings_that_differ(run, twin, tmp_path):
+    page = write_report([run, twin], tmp_path / "all.html").read_text()
+    settings, curves = re.search(r"(?s)Settings that differ(.*?)<h2>(.*?)<h2>", page).groups()
+    assert visible(settings) == f"{run} {twin} model {AS_TEXT} another"
+    assert curves.count("<polyline") == 2 * curves.count("<svg") > 0
+
+
+def test_a_run_may_have_just_begun(run, tmp_path):
     with RunRecords(tmp_path / "begun"):
         alone = write_report([tmp_path / "begun"], tmp_path / "alone.html").read_text()
-        together = write_report([run, twin, tmp_path / "begun"], tmp_path / "all.html").read_text()
-    assert "No step has finished yet" in alone
-    assert together.count("<polyline") == 2 * together.count("<svg") and str(twin) in together
+        together = write_report([run, tmp_path / "begun"], tmp_path / "all.html").read_text()
+    assert "No step has finished yet" in alone and "too few steps and evaluations to tell" in together
 
 
 def test_mistakes_are_named(run, tmp_path):
@@ -78,14 +130,15 @@ def test_mistakes_are_named(run, tmp_path):
         write_report([tmp_path], tmp_path / "report.html")
     with pytest.raises(ConfigError, match="Can't write the report"):
         write_report([run], tmp_path)
+    (run / "run.json").write_text('{"format": 99}')
+    with pytest.raises(CheckpointError, match="Upgrade Forge"):
+        write_report([run], tmp_path / "report.html")
 
 
 def test_samples_are_paired_and_ranked(run):
     chosen = select_samples(run / "samples.jsonl")
-    assert [(before["response"], after["response"]) for before, after in chosen.pairs] == [
-        ("answer 0.1", "answer 2.1"),
-        ("answer 0.0", "answer 2.0"),
-    ]
+    pairs = [(before["response"], after["response"]) for before, after in chosen.pairs]
+    assert pairs == [(f"answer 0.{row}", f"answer 2.{row}") for row in range(1, 7)]
     assert (chosen.best[0]["reward"], chosen.worst[0]["reward"], chosen.failed[0]["row"]) == (1, 0, 5)
 
 
@@ -93,7 +146,7 @@ def test_a_long_run_is_thinned_evenly(tmp_path):
     with RunRecords(tmp_path) as records:
         records.samples([sample(step, step, step % 7, "train") for step in range(5000)])
     chosen = select_samples(tmp_path / "samples.jsonl")
-    assert chosen.count == 5000 and [s["step"] for s in chosen.browsable] == list(range(0, 5000, 8))
+    assert chosen.count == 5000 and [s["step"] for s in chosen.browsable] == list(range(0, 5000, 2))
 
 
 def test_any_curve_stays_in_its_frame():

@@ -1,0 +1,179 @@
+"""A run's records in memory, which findings and the verdict are drawn from. Samples are only tallied."""
+
+import itertools
+import re
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from forge.observability.records import (
+    SAMPLES,
+    Line,
+    is_evaluation,
+    read_lines,
+    read_marker,
+    read_metrics,
+    read_settings,
+)
+from forge.observability.summaries import mean
+from forge.util.config import flattened
+
+RowKey = tuple[str | None, int | None]
+"""A row's dataset and index."""
+
+_NOT_OF_LEARNING = re.compile(
+    r"(steps|epochs|output_dir|resume|report_to|eval|services|actors|provisioner|trainer\.checkpoint)\b"
+)
+
+
+@dataclass
+class Tally:
+    """What the samples of one step, or of one evaluation, have to show."""
+
+    rewards: dict[RowKey, list[float | None]] = field(default_factory=dict)
+    responses: dict[RowKey, int] = field(default_factory=dict)
+    """A hash of each row's responses."""
+    error: str | None = None
+    """Why the first sample that failed has no reward."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """How many `samples` and `groups` there are, and how many groups show each thing that `add` looks for."""
+
+    def add(self, group: list[Line]) -> None:
+        row, texts = row_key(group[0]), tuple(str(sample.get("response")) for sample in group)
+        self.rewards.setdefault(row, []).extend(sample.get("reward") for sample in group)
+        self.responses[row] = hash(texts)
+        self.error = self.error or next((sample["error"] for sample in group if sample.get("error")), None)
+        self.counts.update(groups=1, samples=len(group), identical=len(group) > 1 and len(set(texts)) == 1)
+        self._compare("ended", group, [sample.get("stop_reason") == "stop" for sample in group])
+        target = group[0].get("target")
+        if isinstance(target, str | int | float) and 0 < len(str(target)) <= 50:
+            whole_word = re.compile(rf"(?<!\w){re.escape(str(target))}(?!\w)")
+            self._compare("target", group, [bool(whole_word.search(text)) for text in texts])
+
+    def _compare(self, trait: str, group: list[Line], has_trait: list[bool]) -> None:
+        """Count the group as `TRAIT_wins` or `TRAIT_loses`, by how the samples that have it score."""
+        scored = [
+            (s["reward"], has) for s, has in zip(group, has_trait, strict=True) if s.get("reward") is not None
+        ]
+        these, others = (mean(reward for reward, has in scored if has == side) for side in (True, False))
+        if these is not None and others is not None and abs(these - others) > 1e-9:
+            self.counts[f"{trait}_wins" if these > others else f"{trait}_loses"] += 1
+
+
+@dataclass
+class History:
+    """Add a run's lines as they are written, or `read` them from its folder."""
+
+    settings_by_step: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """Each set of settings by their dotted keys, under the first step that used it."""
+    marker: dict[str, Any] = field(default_factory=dict)
+    """The facts in `run.json`."""
+    steps: list[Line] = field(default_factory=list)
+    evaluations: list[Line] = field(default_factory=list)
+    tallies: dict[tuple[str, int], Tally] = field(default_factory=lambda: defaultdict(Tally))
+    """By split and step."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        marker = read_marker(folder)
+        history = cls({line["step"]: flattened(line["settings"]) for line in read_settings(folder)}, marker)
+        for line in read_metrics(folder):
+            history.add_metrics(line)
+        history.add_samples(read_lines(folder / SAMPLES))
+        return history
+
+    def add_metrics(self, line: Line) -> None:
+        (self.evaluations if is_evaluation(line) else self.steps).append(line)
+
+    def add_samples(self, samples: Iterable[Line]) -> None:
+        groups = itertools.groupby(samples, lambda s: (s.get("split", "train"), s["step"], row_key(s)))
+        for (split, step, _), group in groups:
+            self.tallies[split, step].add(list(group))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The latest settings."""
+        return next(reversed(self.settings_by_step.values()), {})
+
+    @property
+    def first_step(self) -> int:
+        return self.steps[0]["step"]
+
+    @property
+    def last_step(self) -> int:
+        return self.steps[-1]["step"]
+
+    @property
+    def planned_steps(self) -> int:
+        """How many steps the run is to have. With `epochs`, folders before format 3 don't say."""
+        return self.settings.get("steps") or self.marker.get("steps") or len(self.steps)
+
+    @property
+    def score(self) -> str:
+        """The training metric that the recipe improves."""
+        return next(
+            (m for m in ("teacher_kl", "reward/mean") if any(m in line for line in self.steps)), "loss"
+        )
+
+    @property
+    def comparable(self) -> list[Line]:
+        """The evaluations since their rows or rewards last changed."""
+        return [line for line in self.evaluations if line["step"] >= self.marker.get("compared_from", 0)]
+
+    @property
+    def datasets(self) -> list[str]:
+        """The names of the training sets that have been sampled."""
+        keys = (key for line in self.steps for key in line if key.endswith("/reward/failed"))
+        return list(dict.fromkeys(key.removesuffix("/reward/failed") for key in keys))
+
+    @property
+    def evaluation_sets(self) -> list[str]:
+        """The names of the sets in the latest evaluation."""
+        keys = self.evaluations[-1] if self.evaluations else ()
+        return [match[1] for key in keys if (match := re.fullmatch("eval/(.+)/too_long", key, re.DOTALL))]
+
+    def values(self, metric: str) -> list[float]:
+        """A training metric at each step that measured it."""
+        return [line[metric] for line in self.steps if line.get(metric) is not None]
+
+    def mean(self, metric: str) -> float:
+        """The mean of a training metric, or 0 if no step measured it."""
+        return mean(self.values(metric)) or 0.0
+
+    def count(self, name: str) -> int:
+        """The sum over the steps of one of their tallies' `counts`."""
+        return sum(self.tallies["train", line["step"]].counts[name] for line in self.steps)
+
+    def __getitem__(self, steps: slice) -> Self:
+        """The same history with only some of its steps: `history[-5:]` has the last five."""
+        return replace(self, steps=self.steps[steps])
+
+    def with_age(self, least: int, most: int | None) -> Self:
+        """The same history with only the steps whose oldest sample lagged by so many steps."""
+        ages = range(least, sys.maxsize if most is None else most + 1)
+        return replace(self, steps=[line for line in self.steps if line.get("policy/age_max", -1) in ages])
+
+    def stages(self) -> list[Self]:
+        """The history cut wherever a resume changed a setting that bears on learning."""
+        starts: dict[int, dict[str, Any]] = {1: {}}
+        for step, settings in self.settings_by_step.items():
+            start, before = next(reversed(starts.items()))
+            changed = (key for key in settings.keys() & before.keys() if settings[key] != before[key])
+            starts[start if all(map(_NOT_OF_LEARNING.match, changed)) else step] = settings
+        ends = [*list(starts)[1:], float("inf")]
+        return [
+            replace(
+                self,
+                settings_by_step={start: settings},
+                steps=[line for line in self.steps if start <= line["step"] < end],
+                evaluations=[line for line in self.evaluations if start - 1 <= line["step"] < end],
+            )
+            for (start, settings), end in zip(starts.items(), ends, strict=True)
+        ]
+
+
+def row_key(sample: Line) -> RowKey:
+    return sample.get("dataset"), sample.get("row")

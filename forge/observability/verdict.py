@@ -1,0 +1,134 @@
+"""Whether a run improved by more than noise."""
+
+import itertools
+import math
+import statistics
+from dataclasses import dataclass
+from typing import Literal
+
+from forge.observability.history import History, RowKey, Tally
+from forge.observability.records import Line
+from forge.observability.summaries import interval
+
+_SIGNS = {"reward": 1, "teacher_kl": -1, "loss": -1}
+"""The scores that a run is judged by, the preferred first, each with its better direction."""
+
+_MIN_CHANGED_ROWS = 6  # fewer all move one way by chance more often than once in twenty
+_MIN_STEPS = 6
+
+
+@dataclass(frozen=True)
+class Change:
+    """A score early and late in a run."""
+
+    metric: str
+    dataset: str | None
+    before: float
+    after: float
+    sign: int
+    """1 if higher is better, otherwise -1."""
+    noise: float | None
+    """Half the width of the change's 95% interval, if the records can tell."""
+    basis: str
+    """What was compared, in words."""
+
+    @property
+    def outcome(self) -> Literal["better", "worse", "flat", "unknown"]:
+        if self.noise is None:
+            return "flat" if self.after == self.before else "unknown"
+        if abs(self.after - self.before) <= self.noise:
+            return "flat"
+        return "better" if self.sign * (self.after - self.before) > 0 else "worse"
+
+    @property
+    def difference(self) -> str:
+        return f"{self.after - self.before:+.3f}" + ("" if self.noise is None else f" ± {self.noise:.3f}")
+
+    def __str__(self) -> str:
+        return f"{self.metric} went from {self.before:.3f} to {self.after:.3f}"
+
+
+def verdict(history: History) -> tuple[str, list[Change]]:
+    """One sentence on whether the run improved, and the changes that it rests on."""
+    changes, subject = evaluation_changes(history), "The evaluation"
+    if not changes and (change := training_change(history)):
+        changes, subject = [change], "There are no two evaluations to compare. The training score"
+    if not changes:
+        return "There are too few steps and evaluations to tell whether the model improved.", []
+    phrases = {
+        "better": "improved by more than noise",
+        "worse": "got worse by more than noise",
+        "flat": "didn't change by more than noise",
+        "unknown": "changed, with too little evidence to tell that from noise",
+    }
+    parts = []
+    for outcome, phrase in phrases.items():
+        if names := [str(change.dataset) for change in changes if change.outcome == outcome]:
+            parts.append(phrase + f" on {', '.join(names)}" * (len(names) < len(changes)))
+    return f"{subject} {', and '.join(parts)}.", changes
+
+
+def evaluation_changes(history: History, first: Line | None = None) -> list[Change]:
+    """From the first evaluation, or the one given, to the last: one change for each evaluation set."""
+    lines = history.comparable
+    if not lines or (first := first or lines[0]) is (last := lines[-1]):
+        return []
+    names = history.evaluation_sets
+    changes = (_evaluation_change(history, first, last, name) for name in (names if names[1:] else [None]))
+    return [change for change in changes if change]
+
+
+def training_change(history: History) -> Change | None:
+    """From the first third of the steps to the last, in the score that the recipe trains for."""
+    metric = history.score
+    values = history.values(metric)
+    # The loss on a policy's own samples doesn't fall as it learns.
+    if len(values) < _MIN_STEPS or (metric == "loss" and history.values("length/mean")):
+        return None
+    count = len(values) // 3
+    before, after = statistics.fmean(values[:count]), statistics.fmean(values[-count:])
+    noise = 2.2 * _scatter(values) * math.sqrt(2 / count)
+    basis = f"Means of the first and the last {count} steps."
+    return Change(metric, None, before, after, _SIGNS[metric.removesuffix("/mean")], noise, basis)
+
+
+def _evaluation_change(history: History, first: Line, last: Line, dataset: str | None) -> Change | None:
+    prefix = f"eval/{dataset}/" if dataset else "eval/"
+    score = next((s for s in _SIGNS if None not in (first.get(prefix + s), last.get(prefix + s))), None)
+    if not score:
+        return None
+    rows, noise = last[f"{prefix}count"], None
+    basis = f"Step {first['step']} against step {last['step']}, on {rows:,} rows."
+    if score == "reward":
+        before, after = (
+            _row_scores(history.tallies["eval", line["step"]], dataset) for line in (first, last)
+        )
+        differences = [after[row] - before[row] for row in before.keys() & after.keys()]
+        up, down = sum(d > 0 for d in differences), sum(d < 0 for d in differences)
+        if up + down >= _MIN_CHANGED_ROWS and (bounds := interval(differences, passes=False)):
+            noise = (bounds[1] - bounds[0]) / 2
+        if differences:
+            basis = f"{basis[:-1]}: {up:,} better, {down:,} worse."
+    elif len(values := history.values(score)) >= _MIN_STEPS and rows:
+        # No loss is kept by row, but a training batch is a sample of rows too.
+        noise = 2 * _scatter(values) * math.sqrt(history.settings.get("prompts_per_step", 1) / rows)
+        basis += " The noise is estimated from the training batches."
+    if any(failed := [line.get(f"{prefix}reward/failed") or 0 for line in (first, last)]):
+        basis += f" {failed[0]} and {failed[1]} samples failed, and count as the worst."
+    return Change(
+        prefix + score, dataset, first[prefix + score], last[prefix + score], _SIGNS[score], noise, basis
+    )
+
+
+def _row_scores(tally: Tally, dataset: str | None) -> dict[RowKey, float]:
+    """Each row's mean reward. As in `eval/reward`, a failure counts as the lowest seen, and at most as 0."""
+    rows = {row: rewards for row, rewards in tally.rewards.items() if dataset in (None, row[0])}
+    worst = min([0.0, *(reward for rewards in rows.values() for reward in rewards if reward is not None)])
+    return {
+        row: statistics.fmean(worst if r is None else r for r in rewards) for row, rewards in rows.items()
+    }
+
+
+def _scatter(values: list[float]) -> float:
+    """The standard deviation of a curve about its trend, from the differences between neighbours."""
+    return statistics.fmean(abs(b - a) for a, b in itertools.pairwise(values)) * math.sqrt(math.pi) / 2
