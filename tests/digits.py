@@ -29,7 +29,7 @@ def constant(response): return 1.0
 def inverted(response, target): return 1 - right(response, target)
 def noise(response, prompt, step): return random.Random(f"{prompt}{response}{step}").random()
 def impossible(response): return float("eleven" in response)
-def easy(response): return float(len(response) > 0)
+def easy(response, prompt): return float(not prompt.startswith("a"))
 def long(response): return len(response) / 16
 def raising(response, target): return right(response, target) / ("So" not in response)
 def nan(response, target): return float("nan") if "So" in response else right(response, target)
@@ -91,12 +91,12 @@ class Digits:
 
         prompts = ["".join(each) for each in itertools.product("abcdefghij", "abcdefghij", "0123456789")]
         rng.shuffle(prompts)
-        for suffix, part in (("_eval", prompts[:64]), ("", prompts[64:]), ("_few", prompts[64:68])):
+        few = [prompt for prompt in prompts[64:] if prompt.endswith("7")][:4]
+        for suffix, part in (("_eval", prompts[:64]), ("", prompts[64:]), ("_few", few)):
             rows = [{"prompt": prompt, "answer": prompt[-1]} for prompt in part]
             self.write(suffix[1:] or "train", rows)
             self.write(f"sft{suffix}", [chat(prompt, prompt[-1]) for prompt in part])
             self.write(f"dpo{suffix}", [pair(prompt, prompt[-1], "x") for prompt in part])
-        self.write("dpo_same", [pair(prompt, "x", "x") for prompt in prompts])
         self.write("dpo_swapped", [pair(prompt, "x", prompt[-1]) for prompt in prompts[64:]])
         self.write("corpus", [chat(p, rng.choice("xxx" + p[-1] * 2)) for p in prompts * 5])
         (self.folder / "own.py").write_text(CODE)

@@ -1,8 +1,8 @@
 """A run's records in memory, which findings and the verdict are drawn from. Samples are only tallied."""
 
 import itertools
+import math
 import re
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -151,10 +151,10 @@ class History:
         """The same history with only some of its steps: `history[-5:]` has the last five."""
         return replace(self, steps=self.steps[steps])
 
-    def with_age(self, least: int, most: int | None) -> Self:
+    def with_age(self, least: int, most: float = math.inf) -> Self:
         """The same history with only the steps whose oldest sample lagged by so many steps."""
-        ages = range(least, sys.maxsize if most is None else most + 1)
-        return replace(self, steps=[line for line in self.steps if line.get("policy/age_max", -1) in ages])
+        aged = (line for line in self.steps if line.get("policy/age_max") is not None)
+        return replace(self, steps=[line for line in aged if least <= line["policy/age_max"] <= most])
 
     def stages(self) -> list[Self]:
         """The history cut wherever a resume changed a setting that bears on learning."""
@@ -163,7 +163,7 @@ class History:
             start, before = next(reversed(starts.items()))
             changed = (key for key in settings.keys() & before.keys() if settings[key] != before[key])
             starts[start if all(map(_NOT_OF_LEARNING.match, changed)) else step] = settings
-        ends = [*list(starts)[1:], float("inf")]
+        ends = [*list(starts)[1:], math.inf]
         return [
             replace(
                 self,

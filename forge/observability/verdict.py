@@ -15,6 +15,7 @@ _SIGNS = {"reward": 1, "teacher_kl": -1, "loss": -1}
 
 _MIN_CHANGED_ROWS = 6  # fewer all move one way by chance more often than once in twenty
 _MIN_STEPS = 6
+_LEAST_LOSS_CHANGE = 0.01  # as a share; bf16's rounding can move a loss by nearly as much
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ def training_change(history: History) -> Change | None:
     count = len(values) // 3
     before, after = statistics.fmean(values[:count]), statistics.fmean(values[-count:])
     noise = 2.2 * _scatter(values) * math.sqrt(2 / count)
+    if metric != "reward/mean":
+        noise = max(noise, _LEAST_LOSS_CHANGE * abs(before))
     basis = f"Means of the first and the last {count} steps."
     return Change(metric, None, before, after, _SIGNS[metric.removesuffix("/mean")], noise, basis)
 
@@ -112,6 +115,7 @@ def _evaluation_change(history: History, first: Line, last: Line, dataset: str |
     elif len(values := history.values(score)) >= _MIN_STEPS and rows:
         # No loss is kept by row, but a training batch is a sample of rows too.
         noise = 2 * _scatter(values) * math.sqrt(history.settings.get("prompts_per_step", 1) / rows)
+        noise = max(noise, _LEAST_LOSS_CHANGE * abs(first[prefix + score]))
         basis += " The noise is estimated from the training batches."
     if any(failed := [line.get(f"{prefix}reward/failed") or 0 for line in (first, last)]):
         basis += f" {failed[0]} and {failed[1]} samples failed, and count as the worst."

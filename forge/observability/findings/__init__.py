@@ -8,7 +8,7 @@ from forge.observability.history import History
 
 # Causes come before their symptoms. What was wrong before the first update can't be the updates' doing, and
 # bad updates bring on most of the symptoms.
-_CAUSES = [
+_RULES = [
     setup.groups_of_one,
     setup.greedy_sampling,
     setup.sampler_disagrees,
@@ -27,8 +27,6 @@ _CAUSES = [
     updates.strong_kl_penalty,
     updates.tight_clipping,
     updates.rate_too_low,
-]
-_SYMPTOMS = [
     symptoms.failures,
     symptoms.overfitting,
     symptoms.getting_worse,
@@ -56,10 +54,14 @@ def diagnose(history: History) -> list[Finding]:
 
 
 def _apply_rules(stage: History) -> list[Finding]:
-    causes = [finding for rule in _CAUSES if (finding := rule(stage))]
-    note = f" This may follow from [{causes[0].kind}], so mend that first." if causes else ""
-    effects = [_with_note(finding, note) for rule in _SYMPTOMS if (finding := rule(stage))]
-    return causes + effects or list(filter(None, [symptoms.no_progress(stage)]))
+    found = [finding for rule in _RULES if (finding := rule(stage))]
+    if not found:
+        return list(filter(None, [symptoms.no_progress(stage)]))
+    cause, *effects = found
+    return [
+        cause,
+        *(_with_note(each, f" This may follow from [{cause.kind}], so mend that first.") for each in effects),
+    ]
 
 
 def _with_note(finding: Finding, note: str) -> Finding:

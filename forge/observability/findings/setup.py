@@ -153,20 +153,13 @@ def nothing_to_prefer(run: History) -> Finding | None:
             "recipe_args.teacher to a better model, or use prompts on which they differ."
         )
         return Finding(run.first_step, "no_signal", message, ("teacher_kl",))
-    if run.values("share/all_equal") or max(run.values("grad_norm"), default=0) > 1e-5:
+    if run.values("length/mean") or any(run.values("grad_norm")) or any(run.values("skipped")):
         return None
-    if run.values("margin"):
-        cause = (
-            "Each pair's `chosen` and `rejected` come out as the same tokens. Check the dataset's columns."
-        )
-    elif run.values("length/mean") or any(line.get("skipped") for line in run.steps):
-        return None
-    else:
-        cause = (
-            "Check that the recipe gives episodes with tokens and advantages, and that trainer.loss uses "
-            "them."
-        )
-    return Finding(run.first_step, "no_signal", f"No step has had a gradient. {cause}", ("grad_norm", "loss"))
+    message = (
+        "No step has had a gradient. Check that the recipe gives episodes with tokens and advantages, and "
+        "that trainer.loss.name uses them."
+    )
+    return Finding(run.first_step, "no_signal", message, ("grad_norm", "loss"))
 
 
 def inverted_reward(run: History) -> Finding | None:

@@ -26,17 +26,18 @@ def overfitting(run: History) -> Finding | None:
     training = training_change(run)
     if not training or training.outcome != "better":
         return None
+    if training.sign * (training.after - run[:1].mean(training.metric)) <= 0:  # it only recovers from a jump
+        return None
     rows = len({row for line in run.steps for row in run.tallies["train", line["step"]].rewards})
     epochs, changes = run.count("groups") / max(rows, 1), evaluation_changes(run)
     repeats = f" Training has been through its {rows} rows {epochs:.0f} times." if epochs >= 4 else ""
-    gain = abs(training.after - training.before)
     if found := _decline(run):
         step, change = found
         evidence = f"Since step {step}, {change}, while {training}."
     elif repeats and changes and all(_lags(change, training) for change in changes):
         step, change = run.first_step, changes[0]
         evidence = f"{training}, but {change}."
-    elif not run.evaluations and gain and (epochs >= 10 and rows <= 16):
+    elif not run.evaluations and epochs >= 10 and rows <= 16:
         step, change, evidence = run.first_step, training, f"{training}, with no `eval` to check that."
     else:
         return None

@@ -21,14 +21,11 @@ def strong_weight_decay(run: History) -> Finding | None:
 
 
 def strong_entropy_term(run: History) -> Finding | None:
-    bonus, first, last = (
-        run.settings.get("trainer.loss.entropy_bonus", 0),
-        run[:1].mean("entropy"),
-        run[-2:].mean("entropy"),
-    )
-    if bonus >= 0.05 and (last > 2 * first + 0.3 or has_stalled(run)) and not training_improves(run):
+    bonus = run.settings.get("trainer.loss.entropy_bonus", 0)
+    first, last = run[:1].mean("entropy"), run[-2:].mean("entropy")
+    if bonus >= 0.05 and (last > 2 * first + 0.3 or (last > first and has_stalled(run))):
         kind, fix = "entropy_bonus", "Lower it to 0.01 or less."
-    elif bonus < 0 and last < first / 2:
+    elif bonus < 0 and last < 0.75 * first:
         kind, fix = "entropy_collapse", "Set it to 0."
     else:
         return None
@@ -72,14 +69,15 @@ def not_finite(run: History) -> Finding | None:
 
 
 def stale_samples(run: History) -> Finding | None:
-    stale, fresh_gap = run.with_age(3, None), run.with_age(0, 0).mean("logprob_gap")
-    gap, is_synced = stale[-3:].mean("logprob_gap"), run.settings.get("weight_sync", True)
-    if len(stale.steps) < 3 or gap < max(0.1, 3 * fresh_gap):
+    stale, fresh_gap = run.with_age(3), run.with_age(0, 0).mean("logprob_gap")
+    gaps = stale[-50:].values("logprob_gap")
+    if len(gaps) < 3 or (gap := statistics.median(gaps)) < max(0.1, 3 * fresh_gap):
         return None
-    if is_synced and gap < 0.5 and stale[-3:].mean("clip_fraction") < 0.25 and is_learning(run):
+    age, is_synced = max(stale.values("policy/age_max")), run.settings.get("weight_sync", True)
+    if age <= 4 and gap < 0.5 and is_learning(run):
         return None
     message = (
-        f"Samples lag by up to {max(stale.values('policy/age_max'))} steps, and the generator and the "
+        f"Samples lag by up to {age} steps, and the generator and the "
         f"trainer disagree by {gap:.2f} nats per token, so they say little about the model being trained. "
     ) + ("Lower max_policy_age to 1." if is_synced else "Turn weight_sync on.")
     return Finding(stale.first_step, "sampler_gap", message, ("logprob_gap", "policy/age_max"))
@@ -108,7 +106,7 @@ def tight_clipping(run: History) -> Finding | None:
 
 
 def rate_too_low(run: History) -> Finding | None:
-    if not any(run.values("grad_norm")) or run.mean("share/all_equal") > 0.8:
+    if not any(run.values("grad_norm")) or run.mean("share/all_equal") > 0.8 or strong_kl_penalty(run):
         return None
     rate = run.settings.get(_LR, run.mean("lr"))
     if rate < 1e-8:
@@ -176,7 +174,11 @@ def _shock(run: History) -> _Evidence | None:
 def _thrashing(run: History) -> _Evidence | None:
     """Every update is large, and they lead nowhere."""
     gaps, change = run.with_age(1, 2)[-10:].values("logprob_gap"), training_change(run)
-    if len(gaps) < 5 or not change or change.sign * (change.after - change.before) > (change.noise or 0) / 2:
+    if len(gaps) < 5 or not change:
+        return None
+    # The first updates are the largest, and may not have paid yet.
+    allowance = (change.noise or 0) / 2 if len(gaps) >= 7 else 0
+    if change.sign * (change.after - change.before) > allowance:
         return None
     if (gap := statistics.median(gaps)) < 0.25 + 3 * run.with_age(0, 0).mean("logprob_gap"):
         return None
@@ -199,7 +201,7 @@ def _standstill(run: History) -> str:
                 return f"By step {step}, {change}."
     if run.values("margin") and abs(margin := run[-3:].mean("margin")) < 0.01:
         return f"After {len(run.steps)} steps the margin between chosen and rejected is {margin:.2g}."
-    stale, floor = run.with_age(1, None), run.with_age(0, 0).mean("logprob_gap")
+    stale, floor = run.with_age(1), run.with_age(0, 0).mean("logprob_gap")
     is_unclipped = bool(stale.values("clip_fraction")) and stale.mean("clip_fraction") < 0.005
     no_gain = f"{len(run.steps)} steps haven't improved the model"
     if is_unclipped and stale.mean("logprob_gap") < 1.5 * floor + 1e-4:

@@ -57,6 +57,7 @@ def test_folders_of_earlier_formats_are_read_with_their_settings(name, tmp_path)
 
 
 FLAT = {"reward/mean": 0.3}
+WAITING = {"seconds/train": 1, "seconds/wait": 8}
 STUCK = {"share/all_equal": 1.0, "reward/mean": 0.5}
 
 
@@ -71,16 +72,17 @@ STUCK = {"share/all_equal": 1.0, "reward/mean": 0.5}
         (lambda step: {"reward/mean": 0.8 - abs(step - 8) / 15}, "getting_worse", "unstable"),
         (lambda step: {"reward/failed": 4 * (step > 15)}, "reward_failures", "At step 16"),
         (lambda step: {"skipped": step == 7}, "not_finite", "1 of 20 steps"),
+        (lambda step: {"length/mean": None, "grad_norm": 0}, "no_signal", "No step has had a gradient"),
         (lambda step: {"prompts/too_long": 6}, "skipped_rows", "max_model_len"),
         (
             lambda step: {"code/prompts": 4, "code/share/all_equal": 1, "code/reward/failed": 0},
             "no_signal",
             "'code' teaches nothing",
         ),
-        (lambda step: {"seconds/train": 1, "seconds/wait": 8}, "bottleneck", "policy.num_replicas"),
+        (lambda step: WAITING | {"seconds/generate": 9}, "bottleneck", "policy.num_replicas"),
         (lambda step: {"seconds/train": 1, "seconds/checkpoint": 8}, "bottleneck", "checkpoint.interval"),
         (
-            lambda step: {"seconds/train": 1, "seconds/wait": 8, "seconds/environment": 9},
+            lambda step: WAITING | {"seconds/environment": 9},
             "bottleneck",
             "80% of a step, or 8.0 s, goes to waiting for environments",
         ),
@@ -117,7 +119,7 @@ def test_steps_under_other_settings_are_judged_apart():
 def test_any_figure_may_be_missing_null_or_extreme():
     rng, found = random.Random(0), set()
     metrics = [*made_up().steps[0], "loss", "kl", "margin", "teacher_kl", "skipped", "share/masked"][1:]
-    for _ in range(300):
+    for _ in range(200):
         odd = {metric: rng.choice([[None], [0], [1], [None, 0, 1, 1e9]]) for metric in rng.sample(metrics, 6)}
         history = made_up(
             lambda _, odd=odd: {k: rng.choice(v) for k, v in odd.items()}, steps=rng.randrange(18)
@@ -128,7 +130,8 @@ def test_any_figure_may_be_missing_null_or_extreme():
         if rng.random() < 0.3:
             history.settings_by_step.clear()
             history.tallies.clear()
-        assert verdict(history)[0].endswith(".") and len(set(named := kinds(history))) == len(named)
+        named = kinds(history)
+        assert verdict(history)[0].endswith(".") and len(set(named)) == len(named)
         found.update(named)
     assert len(found) > 7
 

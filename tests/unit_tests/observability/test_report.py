@@ -33,9 +33,7 @@ def run(tmp_path):
             rewards = {"reward/mean": step / 4, "reward/failed": 1}
             records.metrics({"step": step, "loss": None, HOSTILE: 1, **rewards, **seconds, **named})
         records.metrics({"step": 2, "eval/count": 8, "eval/reward": 1.0})
-        records.samples(
-            [sample(step, row, int(step or not row) and 1) for step in (0, 2) for row in range(8)]
-        )
+        records.samples([sample(step, row, int(step > 0 or row == 0)) for step in (0, 2) for row in range(8)])
         hostile = dict.fromkeys(["prompt", "response", "error", "dataset", "target"], HOSTILE)
         records.samples([sample(1, 5, None, "train", **hostile)])
         records.samples([sample(2, row, 0.5, "train", dataset="sums", prompt="x" * 500) for row in range(30)])
@@ -81,7 +79,8 @@ def test_in_a_browser_it_fits_the_screen_filters_samples_and_shows_text_as_text(
 
     def choose(control, value):
         tab.evaluate(
-            f"var control = document.querySelector('.browser {control}'); control.value = {json.dumps(value)};"
+            f"var control = document.querySelector('.browser {control}');"
+            f"control.value = {json.dumps(value)};"
             "control.dispatchEvent(new Event('input', {bubbles: true}))"
         )
         return tab.evaluate(shown)
