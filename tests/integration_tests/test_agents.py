@@ -2,8 +2,11 @@
 
 import asyncio
 import io
+import itertools
+import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +14,7 @@ import sys
 import openai
 import pytest
 import yaml
+from safetensors.torch import load_file, save_file
 
 from forge.actors.generator import Generator
 from forge.actors.trainer import RLTrainer
@@ -188,6 +192,30 @@ async def test_a_judge_asks_a_declared_service(tiny_model, in_process):
         pool.services = {"judge": await Generator.options().as_service(engine_args=engine_args)}
         await pool.score(TASK.row, [sample := Sample("2+2?", "4")])
     assert pool.needs_services and "the judge ran out of tokens" in sample.error
+
+
+def model_that_says(text, model, folder):
+    """A copy of a model in which each token alone decides the next, so no character may come twice."""
+    tokenizer, weights = parser_for().renderer.tokenizer, load_file(f"{model}/model.safetensors")
+    for name, weight in weights.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight", "lm_head.weight")):
+            weight.zero_()
+    for token, following in itertools.pairwise([*tokenizer.encode(f"\n{text}"), tokenizer.eos_token_id]):
+        weights["lm_head.weight"][following] = weights["model.embed_tokens.weight"][token]
+    save_file(weights, shutil.copytree(model, folder) / "model.safetensors")
+    return str(folder)
+
+
+@pytest.mark.slow
+async def test_a_run_is_scored_by_its_declared_judge(project, tiny_model):
+    model = tiny_model(max_position_embeddings=2048, tie_word_embeddings=False)
+    engine_args = {"model": model_that_says("Score: 7", model, project.folder / "judge")}
+    service = {"actor": "generator", "args": {"engine_args": engine_args}}
+    reward = {"fn": "judge", "timeout": 120, "args": {"service": "judge", "rubric": "Be right."}}
+    overrides = [f"services.judge={json.dumps(service)}", f"rewards=[{json.dumps(reward)}]"]
+    [step] = await project.run("steps=1", "prompts_per_step=2", "group_size=2", *overrides)
+    assert (step["reward/judge"], step["reward/failed"]) == (pytest.approx(0.7), 0)
+    assert project.evaluations == pytest.approx({0: 0.7, 1: 0.7})
 
 
 @pytest.mark.slow
