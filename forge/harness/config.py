@@ -106,6 +106,8 @@ class RunConfig(Settings):
     """Samples of each prompt, which are compared with each other."""
     max_policy_age: int = Field(1, ge=0)
     """Steps that a sample may lag. 0 is on-policy: the two loops take turns."""
+    extra_prompts: int | None = Field(None, ge=1)
+    """Sample this many prompts beyond a step's own, and give each step the groups that finish first."""
     weight_sync: bool = True
     """With false, the generators keep their initial weights."""
     drop_equal_groups: bool = False
@@ -206,6 +208,11 @@ class RunConfig(Settings):
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         eval_sources(self.eval, self.sources, self._shared)  # raises for entries that don't fit together
+        if (self.extra_prompts or 0) > (most := self.max_policy_age * self.prompts_per_step):
+            raise ValueError(
+                f"extra_prompts can be at most max_policy_age times prompts_per_step, which is {most}: "
+                "more groups would grow too old to be trained on. Raise max_policy_age."
+            )
         if self.actors.trainer.num_replicas != 1:
             raise ValueError("There is one trainer. To give it more processes, raise actors.trainer.procs.")
         if self.trainer.lora and self.policy.engine_args.model != self.trainer.initial_model:

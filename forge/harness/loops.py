@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 
 from forge.errors import CheckpointError, ConfigError, ForgeError, TrainingError
+from forge.harness.carry_over import CarryOver
 from forge.harness.cursor import Cursor
 from forge.harness.evaluation import Evaluator
 from forge.harness.folder import RunFolder
 from forge.harness.journal import Journal
 from forge.harness.plan import Plan
-from forge.harness.recipe import Run, StepRecord
+from forge.harness.recipe import Run, SampleTasks, StepRecord
 from forge.harness.services import Services
 from forge.models.checkpoint_folder import Checkpoint
 from forge.observability.health import FailureWatch
@@ -54,6 +55,11 @@ class Loops:
         self._trainer = self.services.trainer
         place = self.checkpoint.run["data"] if self.checkpoint else None
         self._cursor = Cursor(self.plan.training, config, place)
+        self._carry_over: CarryOver | None = None
+        if config.extra_prompts and (self.plan.recipe.uses_policy or self.plan.recipe.layout == "prompt"):
+            self._carry_over = CarryOver(
+                self.plan, self._cursor, self.step, self._groups, self._watch_failures
+            )
         self._batches: asyncio.Queue[asyncio.Task[tuple[list[Episode], StepRecord]]] = asyncio.Queue()
         self._failures: dict[str | None, FailureWatch] = defaultdict(lambda: FailureWatch(fatal=True))
         self._skips = 0
@@ -98,20 +104,25 @@ class Loops:
 
     async def _batch_loop(self) -> None:
         """Start each step's batch as soon as the generators' weights are fresh enough for it."""
-        for step in range(self._first + 1, self._config.steps + 1):
-            async with self._fresh_step_changed:
-                while self._fresh_step < step - 1 - self._config.max_policy_age:
-                    await self._fresh_step_changed.wait()
-            self._batches.put_nowait(self._tasks.create_task(self._make_batch(step)))
+        async with task_group() as sampling_ahead:
+            for step in range(self._first + 1, self._config.steps + 1):
+                async with self._fresh_step_changed:
+                    while self._fresh_step < step - 1 - self._config.max_policy_age:
+                        await self._fresh_step_changed.wait()
+                if self._carry_over:
+                    sampling_ahead.create_task(self._carry_over.sample_due_at(step))
+                self._batches.put_nowait(self._tasks.create_task(self._make_batch(step)))
 
     async def _make_batch(self, step: int) -> tuple[list[Episode], StepRecord]:
         config, record = self._config, StepRecord(step)
         if config.skip_equal_prompts:
             record.skipped["skipped"] = 0
-        size = self.plan.drawn_by(step) - self.plan.drawn_by(step - 1)
-        tasks = self._cursor.take(size, record, refill=not config.epochs)
-        run = Run(config, self.services.handles, record, self._cursor.take, self._sample, self._tokenize)
-        episodes = await self.plan.recipe.batch(run, tasks)
+        if self._carry_over:
+            episodes = await self._carry_over.batch(record, self._run_recipe)
+        else:
+            size = self.plan.drawn_by(step) - self.plan.drawn_by(step - 1)
+            tasks = self._cursor.take(size, record, refill=not config.epochs)
+            episodes = await self._run_recipe(tasks, self._sample, record)
         if not isinstance(episodes, list | tuple) or not all(isinstance(e, Episode) for e in episodes):
             raise TrainingError(f"A recipe's batch must return a list of Episode, not {shorten(episodes)}.")
         if not config.weight_sync:  # clipping against a sampler that never moves would soon stop all learning
@@ -122,7 +133,17 @@ class Loops:
                 await self.services.add_reference_logprobs(list(episodes))
         return list(episodes), record
 
+    async def _run_recipe(self, tasks: list[Task], sample: SampleTasks, record: StepRecord) -> list[Episode]:
+        run = Run(self._config, self.services.handles, record, self._cursor.take, sample, self._tokenize)
+        return await self.plan.recipe.batch(run, tasks)
+
     async def _sample(self, tasks: list[Task], changes: dict[str, Any], record: StepRecord) -> list[Group]:
+        groups = await self._groups(tasks, changes, record)
+        self._watch_failures(groups)
+        return groups
+
+    async def _groups(self, tasks: list[Task], changes: dict[str, Any], record: StepRecord) -> list[Group]:
+        """Sample and score the tasks, with these changes to the sampling parameters."""
         config, plan = self._config, self.plan
         if not self._recipe_samples:
             await self._begin_sampling()
@@ -134,9 +155,11 @@ class Loops:
             scored = await together(
                 plan.dataset_of(t).sampler.groups([t], policy, record.step) for t in tasks
             )
-        for [group] in scored:
-            self._failures[group.task.dataset].observe(group)
         return [group for [group] in scored]
+
+    def _watch_failures(self, groups: list[Group]) -> None:
+        for group in groups:
+            self._failures[group.task.dataset].observe(group)
 
     def _tokenize(self, task: Task) -> list[Episode]:
         return self.plan.dataset_of(task).tokenize(task.row)
@@ -174,9 +197,11 @@ class Loops:
             metrics = await self._trainer.train_step.call_one(episodes)
         if not metrics["tokens/trained"] and not metrics.get("tokens/skipped"):
             metrics["loss"] = None  # there was nothing to measure it on
-        versions = {v for group in record.groups for sample in group.attempts for v in sample.versions}
-        if versions:
-            metrics["policy/age_max"] = self.step - min(self._steps_of.get(v, 0) for v in versions)
+        versions = [
+            sample.versions for group in record.groups for sample in group.attempts if sample.versions
+        ]
+        if ages := [self.step - min(self._steps_of.get(v, 0) for v in used) for used in versions]:
+            metrics |= {"policy/age_max": max(ages), "policy/age_mean": sum(ages) / len(ages)}
         now = time.perf_counter()
         metrics["seconds/step"] = round(now - self._last_step_at, 4)
         self.step, self._last_step_at = self.step + 1, now

@@ -63,6 +63,10 @@ class StepRecord:
     watch: Stopwatch = field(default_factory=Stopwatch)
 
 
+SampleTasks = Callable[[list[Task], dict[str, Any], StepRecord], Awaitable[list[Group]]]
+"""Gives a scored group for each task. The dict has changes to the run's sampling parameters."""
+
+
 class Run:
     """A recipe's view of the run, for one step. The harness makes it."""
 
@@ -81,7 +85,7 @@ class Run:
         services: Mapping[str, Any],
         record: StepRecord,
         take: Callable[[int, StepRecord], list[Task]],
-        sample: Callable[[list[Task], dict[str, Any], StepRecord], Awaitable[list[Group]]],
+        sample: SampleTasks,
         tokenize: Callable[[Task], list[Episode]],
         is_evaluation: bool = False,
     ) -> None:

@@ -68,7 +68,7 @@ def _idle_in_training(config: RunConfig, recipe: Recipe) -> Iterator[tuple[Any, 
     if not config.drop_equal_groups:
         yield ["max_refills"], "drop_equal_groups is off"
     if recipe.layout != "prompt" and not recipe.uses_policy:
-        keys = ["group_size", "skip_equal_prompts", "policy.sampling_params.temperature"]
+        keys = ["group_size", "extra_prompts", "skip_equal_prompts", "policy.sampling_params.temperature"]
         yield keys, f"the recipe {name} doesn't sample"
         if not any(source.has_rewards for source in config.evaluations):
             sampling = [

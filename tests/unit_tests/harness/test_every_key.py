@@ -97,6 +97,7 @@ CHANGES = {
     "prompts_per_step": "3",
     "group_size": "3",
     "max_policy_age": "1",
+    "extra_prompts": "1",
     "weight_sync": "false",
     "drop_equal_groups": "true;rewards=[own.py:odd_rows]",
     "max_refills": "0;rewards=[own.py:odd_rows];drop_equal_groups=true",
