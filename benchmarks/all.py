@@ -13,7 +13,9 @@ def main() -> None:
     args = parser.parse_args()
     commands = [
         ["machine.py"],
+        ["startup.py"],
         ["sampling.py"],
+        ["families.py"],
         ["weight_sync.py"],
         ["call_overhead.py"],
         ["scaling.py"],

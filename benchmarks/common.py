@@ -14,6 +14,7 @@ from forge.recipes.config import QUICKSTART
 ROOT = Path(__file__).resolve().parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARAMETERS = 134_515_008
+RUN_REFERENCE = [sys.executable, "-m", "forge", "run", "--config", str(ROOT / "benchmarks/reference.yaml")]
 
 
 def peer_python(name: str) -> str:

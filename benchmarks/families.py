@@ -1,6 +1,6 @@
 """A training step of other families against Llama's, at SmolLM2-135M's size, on random weights.
 
-python -m benchmarks.families [MODEL_TYPE ...]
+python benchmarks/families.py [MODEL_TYPE ...]
 """
 
 import random

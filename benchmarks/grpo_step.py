@@ -1,6 +1,6 @@
 """Forge and TRL in turn on the same GRPO run: seconds per step, peak memory and accuracy.
 
-    python benchmarks/grpo_step.py [--steps 20] [--plot FILE]      the quickstart: 8 x 8 samples of 16 tokens
+    python benchmarks/grpo_step.py [--steps 20] [--plot FILE]      the reference: 8 x 8 samples of 16 tokens
     python benchmarks/grpo_step.py --gsm8k train.jsonl --steps 3   4 x 8 samples of 256 tokens
 
 A step counts generation, rewards, training and weight sync. Memory is the peak of the summed PSS of all
@@ -19,10 +19,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from common import MODEL, PARAMETERS, ROOT, dtype_name, peer_python
+from common import MODEL, PARAMETERS, ROOT, RUN_REFERENCE, dtype_name, peer_python
 
 from forge.observability.records import read_metrics
 from forge.recipes.config import QUICKSTART
+
+EARLY_STEPS = slice(1, 6)  # the first warms up, and later ones favour Forge, as answers become alike
 
 
 @dataclass
@@ -40,10 +42,10 @@ class Result:
 
     def __str__(self) -> str:
         accuracies = " -> ".join(f"{value:.2f}" for _, value in self.series("eval/reward"))
-        median, mean = statistics.median(self.step_seconds), statistics.mean(self.step_seconds)
+        early, mean = statistics.mean(self.step_seconds[EARLY_STEPS]), statistics.mean(self.step_seconds)
         first, last = self.series("seconds/step")[0][0], self.lines[-1]["time"] - self.started
         return (
-            f"{median:.2f} s a step (mean {mean:.2f}), peak {self.peak_bytes / 1e9:.2f} GB; "
+            f"{early:.2f} s a step in steps 2 to 6, {mean:.2f} in all; peak {self.peak_bytes / 1e9:.2f} GB; "
             f"first step began at {first - self.step_seconds[0]:.0f} s and ended at {first:.0f} s, "
             f"the last at {last:.0f} s; accuracy {accuracies or 'not measured'}"
         )
@@ -74,7 +76,7 @@ def run_forge(work: dict, folder: Path, overrides: list[str]) -> Result:
         **({"eval.every": work["eval_every"]} if work["eval"] else {"eval": "null"}),
     }
     words = [f"{key}={value}" for key, value in settings.items()]
-    return watch([sys.executable, "-m", "forge", "run", *words, *overrides], folder)
+    return watch([*RUN_REFERENCE, *words, *overrides], folder)
 
 
 def run_trl(work: dict, folder: Path) -> Result:
@@ -132,12 +134,12 @@ def main() -> None:
         print(f"{name:6}{results[name]}", flush=True)
     if not args.only:
         forge, trl = results.values()
-        median, mean = (
-            average(trl.step_seconds) / average(forge.step_seconds)
-            for average in (statistics.median, statistics.mean)
+        early, mean = (
+            statistics.mean(trl.step_seconds[steps]) / statistics.mean(forge.step_seconds[steps])
+            for steps in (EARLY_STEPS, slice(None))
         )
         print(
-            f"Forge takes {median:.1f}x TRL's steps per second ({mean:.1f}x by the mean), "
+            f"Forge takes {early:.1f}x TRL's steps per second in steps 2 to 6, and {mean:.1f}x in all, "
             f"in {forge.peak_bytes / trl.peak_bytes:.2f} of its memory."
         )
     if args.only != "TRL":

@@ -2,7 +2,7 @@
 
     python benchmarks/startup.py [--rounds 3] [--only start recovery]
 
-Start: from launching `forge run`'s quickstart, with no evaluation, until its first step is recorded, less the
+Start: from launching the reference run, with no evaluation, until its first step is recorded, less the
 time of that step. Recovery: from SIGKILL to the only generator until a request is answered on the weights
 that were pushed last. The import runs in a fresh process, whose exit isn't counted. Each figure is a median.
 """
@@ -18,7 +18,7 @@ import sys
 import tempfile
 import time
 
-from common import MODEL, ROOT
+from common import MODEL, ROOT, RUN_REFERENCE
 
 from forge.controller import ServiceHandle
 from forge.controller.provisioner import shutdown
@@ -35,7 +35,7 @@ def time_import() -> float:
 
 def time_start() -> float:
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "forge", "run", f"output_dir={folder}", "eval=null"]
+        command = [*RUN_REFERENCE, f"output_dir={folder}", "eval=null"]
         start = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as run:
             while not (steps := read_metrics(folder)):

@@ -106,6 +106,11 @@ class RLTrainer(ModelActor):
         await self._publisher.publish(policy_version, tensors, dtype, metadata, uncast)
 
     @endpoint
+    async def prepare_pushes(self) -> None:
+        """Allocate the pushes' shared memory now, which the first ones would otherwise stop to do."""
+        await self._publisher.prepare(self.engine.published()[0], self.engine.dtype, self.engine.fp32_weights)
+
+    @endpoint
     def save_checkpoint(self, state: dict[str, Any] | None = None, wait: bool = True) -> None:
         """Save to `checkpoint.folder`, with any JSON `state`. Without `wait`, training goes on meanwhile."""
         self._checkpointer.save(state or {})

@@ -234,10 +234,11 @@ class Loops:
         # A recipe whose rows hold their replies may have generators only for evaluation.
         needs_policy = self._recipe_samples or plan.recipe.layout == "prompt"
         push = "policy" in self.services.handles and (needs_policy or evaluation is not None)
-        push &= (config.weight_sync or is_last) and not (
-            self.step == 0 and await self._has_the_initial_weights()
-        )
-        await self._publish(push, evaluation)
+        push &= config.weight_sync or is_last
+        is_needless = push and self.step == 0 and await self._has_the_initial_weights()
+        await self._publish(push and not is_needless, evaluation)
+        if is_needless:  # the trainer is idle until the first batch
+            await self._trainer.prepare_pushes.call()
         if not needs_policy:
             await self._announce(self.step)
 
