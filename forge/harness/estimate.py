@@ -59,10 +59,14 @@ def estimate_memory(config: RunConfig, longest_prompt: int) -> dict[str, float]:
         on_gpu = meshes[mesh].with_gpus and dtype == "auto"  # this machine may have no GPU to ask
         return 2 if on_gpu else compute_dtype(dtype, torch.device("cpu")).itemsize
 
+    # With `extra_prompts` there are no more than this: they are among those that `max_policy_age` allows.
     prompts = config.prompts_per_step * (config.max_policy_age + 1) / meshes["policy"].num_replicas
     cached = prompts * (longest_prompt + config.group_size * new_tokens) * 2 * shape.layers * shape.keys
     sampling = itemsize(args.dtype, "policy") / args.tensor_parallel_size
     sizes = {"policy": shape.weights * sampling + min(cached * sampling, args.kv_cache_memory_bytes)}
+    if args.quantization == "int8":  # the layers and the head get a copy of a byte for each weight
+        in_layers = (shape.weights - shape.outside_layers) / args.tensor_parallel_size
+        sizes["policy"] += in_layers + shape.vocabulary * shape.width
 
     mesh = meshes["trainer"]
     size = itemsize(trainer.dtype, "trainer")
@@ -120,7 +124,7 @@ def check_fits(config: RunConfig, sizes: dict[str, float]) -> None:
         if mesh.with_gpus:
             cards[mesh.gpu_group, None if mesh.gpu_group else name][name] = sizes[name]
         else:
-            host[name] = sizes[name] * mesh.world_size * mesh.num_replicas
+            host[name] = sizes[name] * mesh.world_size * mesh.total_replicas
     _check_room(config, host, psutil.virtual_memory().total, "this host")
     if cards and get_device_name() != "cpu":
         gpus = get_torch_device()
@@ -153,6 +157,7 @@ def _remedies(config: RunConfig, name: str) -> list[str]:
             "raise policy.engine_args.tensor_parallel_size and services.policy.procs": on_gpus,
             "lower policy.engine_args.kv_cache_memory_bytes": True,
             "lower services.policy.num_replicas": not on_gpus and config.meshes["policy"].num_replicas > 1,
+            "lower services.policy.num_spares": not on_gpus and config.meshes["policy"].num_spares > 0,
         },
         "trainer": {
             "set trainer.parallelism.activation_checkpointing": not recomputes,

@@ -44,7 +44,7 @@ async def _check(plan: "Plan", checklist: Checklist, sample: bool) -> None:
     longest = rows.check_rows(plan, checklist)
     sizes = {name: size for name, size in estimate_memory(config, longest).items() if name in plan.meshes}
     for name, mesh in plan.meshes.items():
-        processes = f"{mesh.num_replicas} x {mesh.world_size} process(es)"
+        processes = f"{mesh.total_replicas} x {mesh.world_size} process(es)"
         size = f", about {sizes[name] / 1e9:.1f} GB each" if name in sizes else ""
         checklist.show(name, f"{processes} on {'GPU' if mesh.with_gpus else 'CPU'}{size}")
     check_fits(config, sizes)

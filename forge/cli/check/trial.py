@@ -192,7 +192,7 @@ def _show_memory(plan: Plan, longest: int, measured: int, checklist: Checklist) 
     sizes, totals = estimate_memory(plan.config, longest), {"main": 0.0, "GPU": 0.0}
     for name, mesh in plan.meshes.items():
         totals["GPU" if mesh.with_gpus else "main"] += (
-            sizes.get(name, 0) * mesh.num_replicas * mesh.world_size
+            sizes.get(name, 0) * mesh.total_replicas * mesh.world_size
         )
     amounts = " and ".join(f"{size / 1e9:.1f} GB of {kind} memory" for kind, size in totals.items() if size)
     estimated = ", ".join(name for name in plan.meshes if name in sizes)

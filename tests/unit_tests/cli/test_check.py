@@ -222,3 +222,9 @@ def test_sampling_finds_a_reward_that_fails_only_on_real_responses(check, projec
     )
     output = check("--sample", picky, "eval=null", "policy.sampling_params.ignore_eos=true", status=1)
     assert "highest on 5 of 5" in output and re.search("No sample has a reward.*ZeroDivisionError", output)
+
+
+def test_spares_count_among_the_processes_and_in_the_memory(check):
+    output = check("--sample", "services.policy.num_spares=1", "eval=null")
+    assert re.search(r"policy +2 x 1 process.*about 0\.5 GB each", output)
+    assert re.search(r"memory +about 1\.5 GB", output)

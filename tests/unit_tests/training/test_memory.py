@@ -129,3 +129,21 @@ def test_what_cannot_fit_is_refused_with_the_settings_that_would_help(tmp_path, 
     check(*gpus, recomputes)
     with pytest.raises(ConfigError, match="unset gpu_group"):
         check(*gpus, recomputes, "actors.trainer.gpu_group=one", "services.policy.gpu_group=one")
+
+
+def test_a_spare_needs_as_much_room_as_a_replica(tmp_path, monkeypatch):
+    monkeypatch.setattr(estimate.psutil, "virtual_memory", lambda: SimpleNamespace(total=16e9))
+    check_fits(run_config(tmp_path, "1.7B", 64, "services.policy.num_spares=2"), {"policy": 5e9})
+    with pytest.raises(ConfigError, match=r"20\.0 GB for the policy.*lower services\.policy\.num_spares"):
+        check_fits(run_config(tmp_path, "1.7B", 64, "services.policy.num_spares=3"), {"policy": 5e9})
+
+
+def test_the_int8_sampler_is_estimated_with_its_copy_of_the_weights(tiny_model):
+    plain, int8 = (
+        read_config(QUICKSTART, [f"model={tiny_model(hidden_size=64, intermediate_size=128)}", setting])
+        for setting in ("policy.engine_args.quantization=null", "policy.engine_args.quantization=int8")
+    )
+    model = load_model(plain.model, torch.float32, False)
+    copied = sum(each.weight.numel() for each in model.modules() if isinstance(each, torch.nn.Linear))
+    extra = estimate_memory(int8, 8)["policy"] - estimate_memory(plain, 8)["policy"]
+    assert extra == pytest.approx(copied, rel=0.01)
