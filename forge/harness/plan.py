@@ -288,7 +288,17 @@ def _check_models(config: RunConfig) -> None:
             trainer.parallelism.tensor_parallel_degree,
         )
     }
-    if config.policy.choose_engine(sampled.tensor_parallel_size, config.services.policy.with_gpus) != "vllm":
+    engine = config.policy.choose_engine(sampled.tensor_parallel_size, config.services.policy.with_gpus)
+    if engine != "vllm":
         splits["policy.engine_args.tensor_parallel_size"] = sampled.model, sampled.tensor_parallel_size
     for key, (name, size) in splits.items():
         check_tensor_parallel(load_model_config(resolve_model(name, weights=False), models[name]), size, key)
+    if engine != "vllm" and sampled.quantization:
+        from forge.generation.pytorch.decoder import fits_decoder
+
+        model = load_model_config(resolve_model(sampled.model, weights=False), sampled.trust_remote_code)
+        if not fits_decoder(model, sampled.tensor_parallel_size):
+            raise ConfigError(
+                f"policy.engine_args.quantization: there is no int8 for {sampled.model}, only for Llama, "
+                "Qwen2 and Qwen3 with full attention. Remove it."
+            )

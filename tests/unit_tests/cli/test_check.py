@@ -228,3 +228,9 @@ def test_spares_count_among_the_processes_and_in_the_memory(check):
     output = check("--sample", "services.policy.num_spares=1", "eval=null")
     assert re.search(r"policy +2 x 1 process.*about 0\.5 GB each", output)
     assert re.search(r"memory +about 1\.5 GB", output)
+
+
+def test_int8_is_refused_for_a_family_that_has_none(check, tiny_model):
+    int8 = "policy.engine_args.quantization=int8"
+    assert READY in check(int8, "eval=null")
+    assert "there is no int8 for" in check(int8, f"model={tiny_model('olmo3')}", status=1)
