@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 import statistics
 from collections import Counter
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from forge.types import Episode, Group, Task
 from forge.util.tasks import task_group
 
 _SAMPLES_AT_ONCE = 1024  # for each replica; more would only wait there, against the `call_timeout`
-_ADDED_UP = ("count", "too_long", "refused", "reward/failed", "tokens/", "environment/", "seconds/")
+_ADDED_UP = re.compile(r"count|too_long|refused|reward/failed|(tokens|environment|seconds)/.+")
 
 
 class Evaluator:
@@ -61,7 +62,7 @@ class Evaluator:
             values, weights = zip(*having, strict=True)
             if len(results) == 1 or None in values:  # a set that has no score mustn't drop out of the mean
                 combined[key] = None if None in values else values[0]
-            elif key.startswith(_ADDED_UP):
+            elif _ADDED_UP.fullmatch(key):
                 combined[key] = sum(values)
             else:
                 combined[key] = max(values) if key == "length/max" else statistics.fmean(values, weights)

@@ -65,6 +65,14 @@ async def test_evaluation_sets_have_their_own_settings(project):
     assert Counter(sample["dataset"] for sample in project.samples("eval")) == {"eval": 5, "twice": 8}
 
 
+async def test_a_reward_whose_name_begins_like_a_count_is_averaged_over_the_sets(project):
+    reward = f"rewards=[{{name: failed_tests, fn: '{project.use('def fn(response): return 3')}'}}]"
+    sets = f"eval=[{{path: {project.folder}/eval.jsonl}}, {{name: own, fraction: 0.1}}]"
+    await project.run(reward, sets, "steps=0")
+    [line] = read_metrics(project.output)
+    assert (line["eval/reward/failed_tests"], line["eval/count"]) == (3, 9)
+
+
 async def test_an_environment_needs_no_dataset(project):
     [line] = await project.run(
         "dataset=null", "eval=null", "rewards=[]", f"environment.factory={project.use(PUZZLE)}", "steps=1"
