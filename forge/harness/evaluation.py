@@ -161,14 +161,14 @@ async def evaluate_model(config: RunConfig, model: str) -> tuple[dict[str, Any],
     }
     plan = make_plan(config.model_copy(update=changes))
     async with (
-        open_scoring(plan.held_out) as pools,
-        open_services(plan.config, plan.handles, reference=config.trainer.initial_model) as services,
+        open_scoring(plan.held_out),
+        open_services(
+            plan.config, plan.handles, plan.held_out, reference=config.trainer.initial_model
+        ) as services,
     ):
         await services.start(
             plan.evaluates_samples, trainer=plan.evaluates_loss or not plan.evaluates_rewards
         )
-        for pool in pools:
-            pool.services = services.shared
         evaluator = Evaluator(plan, services)
         metrics, groups = await evaluator.on_policy(0) if plan.evaluates_samples else ({}, [])
         return metrics | await evaluator.on_trainer(0), groups

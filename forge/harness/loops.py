@@ -168,8 +168,7 @@ class Loops:
         """Bring up the generators, on the trainer's weights, for a recipe that didn't say it would sample."""
         async with self._between_steps:
             if not self._recipe_samples:
-                if "policy" not in self.services.handles:
-                    await self.services.start_policy()
+                await self.services.add_policy()
                 await self._publish(push=self._config.weight_sync, evaluation=None)
                 await self._until_updated()
                 self._recipe_samples = True

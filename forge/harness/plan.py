@@ -46,6 +46,7 @@ class Plan:
     """The services by name, once they have started."""
 
     def __post_init__(self) -> None:
+        self.sets = [*self.training, *self.held_out]
         self.eval_settings = next(iter(self.config.evaluations), None)
         """When to evaluate, and what to do about it, which is the same for all sets."""
         self.repeats_exactly = self.config.repeats_exactly
@@ -92,7 +93,7 @@ class Plan:
         if config.epochs:
             left = max(0, math.ceil(config.epochs * self.rows) - drawn)
             config.steps = done + math.ceil(left / config.prompts_per_step)
-            for tasks in (*self.training, *self.held_out):
+            for tasks in self.sets:
                 tasks.sampler.max_steps = config.steps
 
     def drawn_by(self, step: int) -> int:

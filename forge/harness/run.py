@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import math
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any
@@ -39,7 +38,7 @@ async def run(config: RunConfig) -> list[dict[str, Any]]:
     # Before the first await, while Ctrl-C still ends a download at once.
     resolve_model(config.trainer.initial_model, trust_remote_code=config.trainer.trust_remote_code)
     async with contextlib.AsyncExitStack() as stack:
-        pools = await stack.enter_async_context(open_scoring([*plan.training, *plan.held_out]))
+        await stack.enter_async_context(open_scoring(plan.sets))
         checkpoint = stack.enter_context(folder.claim())
         if checkpoint:  # format 1 didn't count the rows
             plan.count_steps(
@@ -53,12 +52,6 @@ async def run(config: RunConfig) -> list[dict[str, Any]]:
         logger.info(printable(f"Starting {config.model} on {plan.rows:,} rows; writing to {folder.path}."))
         needs_policy = plan.recipe.uses_policy or plan.evaluates_samples
         await services.start(needs_policy, trainer=True, resuming=bool(checkpoint))
-        if needs_policy:  # vLLM may have room for less than the model's context
-            context = min(replica.get("context", math.inf) for replica in await services.policy.status())
-            for tasks in (*plan.training, *plan.held_out):
-                tasks.limit_context(context)
-        for pool in pools:
-            pool.services = services.shared
         step = await _train(Loops(plan, services, Evaluator(plan, services), folder, journal, checkpoint))
     with contextlib.suppress(OSError):
         print(journal.summary(step, folder.model_step), flush=True)
@@ -141,7 +134,7 @@ async def _watched_services(plan: Plan, folder: RunFolder) -> AsyncIterator[Serv
             await report()
             await asyncio.sleep(_STATUS_SECONDS)
 
-    async with open_services(plan.config, plan.handles, folder.path / ".cores") as services:
+    async with open_services(plan.config, plan.handles, plan.sets, folder.path / ".cores") as services:
         try:
             async with task_group() as tasks:
                 reporting = tasks.create_task(keep_reporting())

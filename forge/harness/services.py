@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 import shutil
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -15,7 +16,9 @@ from forge.controller import ActorHandle, ServiceHandle, provisioner
 from forge.controller.placement import place_together
 from forge.errors import ReplicaDiedError
 from forge.harness.config import ACTORS, RunConfig, ServiceConfig
+from forge.harness.tasks import TaskSet
 from forge.models.resolve import pin_model
+from forge.rollouts.calling import shareable
 from forge.rollouts.policy import retry_timeouts
 from forge.training.config import ModelConfig
 from forge.types import Episode, ProvisionerConfig
@@ -29,10 +32,12 @@ logger = get_logger(__name__)
 
 
 class Services:
-    def __init__(self, config: RunConfig, handles: dict[str, Any], reference: str) -> None:
+    def __init__(
+        self, config: RunConfig, handles: dict[str, Any], sets: list[TaskSet], reference: str
+    ) -> None:
         """`handles` gets each one by its name as it starts. Recipes and environments hold the same dict."""
         self.handles = handles
-        self._config, self._reference = config, reference
+        self._config, self._sets, self._reference = config, sets, reference
         self._options = {name: options.model_dump() for name, options in config.meshes.items()}
         self._trainer_restarts = 0
         # An unfinished run's folder may name a newer checkpoint by the time that a process restarts.
@@ -46,11 +51,6 @@ class Services:
     def trainer(self) -> ActorHandle:
         return self.handles["trainer"]
 
-    @property
-    def shared(self) -> dict[str, ServiceHandle]:
-        """The handles that other processes may keep: all but the trainer's, which a restart replaces."""
-        return {name: handle for name, handle in self.handles.items() if name != "trainer"}
-
     async def start(self, policy: bool, trainer: bool, resuming: bool = False) -> None:
         """Start the user's services, and beside them the generators or the trainer or both."""
         wanted = {"policy": policy, "trainer": trainer, "reference": trainer}
@@ -58,15 +58,17 @@ class Services:
         async with place_together(meshes):
             starting = [self._start_own(name, own) for name, own in self._config.services.own.items()]
             if policy:
-                starting.append(self.start_policy())
+                starting.append(self._start_policy())
             if trainer:
                 starting += [self.start_trainer(resuming), self._start_reference()]
             await together(starting)
+        await self._connect_sets()
 
-    async def start_policy(self) -> None:
-        settings = self._config.policy.model_dump(exclude_unset=True)
-        settings["engine_args"]["model"] = self._pinned(settings["engine_args"]["model"])
-        self.handles["policy"] = await Generator.options(**self._options["policy"]).as_service(**settings)
+    async def add_policy(self) -> None:
+        """Start the generators, if `start` left them out."""
+        if "policy" not in self.handles:
+            await self._start_policy()
+            await self._connect_sets()
 
     async def start_trainer(self, resuming: bool) -> None:
         """Start the trainer, replacing one that is dead or stuck."""
@@ -108,6 +110,19 @@ class Services:
     async def stop(self) -> None:
         await together(handle.shutdown() for handle in self.handles.values())
 
+    async def _connect_sets(self) -> None:
+        """Give the rewards their handles, and the rows the generators' context, which vLLM may shorten."""
+        replicas = await self.policy.status() if "policy" in self.handles else []
+        context = min((replica.get("context", math.inf) for replica in replicas), default=math.inf)
+        for tasks in self._sets:
+            tasks.sampler.rewards.services = shareable(self.handles)
+            tasks.limit_context(context)
+
+    async def _start_policy(self) -> None:
+        settings = self._config.policy.model_dump(exclude_unset=True)
+        settings["engine_args"]["model"] = self._pinned(settings["engine_args"]["model"])
+        self.handles["policy"] = await Generator.options(**self._options["policy"]).as_service(**settings)
+
     async def _start_reference(self) -> None:
         if "reference" in self._options:
             settings = self._config.trainer.model_dump(include=set(ModelConfig.model_fields))
@@ -130,13 +145,17 @@ def actor_class(service: ServiceConfig) -> Any:
 
 @contextlib.asynccontextmanager
 async def open_services(
-    config: RunConfig, handles: dict[str, Any], scratch: Path | None = None, reference: str | None = None
+    config: RunConfig,
+    handles: dict[str, Any],
+    sets: list[TaskSet],
+    scratch: Path | None = None,
+    reference: str | None = None,
 ) -> AsyncIterator[Services]:
-    """Get the run's hosts, and stop all that is started on them.
+    """Get the run's hosts, and stop all that is started on them. `sets` are those that will be used.
 
     With `scratch`, processes that compute on one CPU at the same time divide its cores.
     """
-    services = Services(config, handles, reference or config.trainer.initial_model)
+    services = Services(config, handles, sets, reference or config.trainer.initial_model)
     async with contextlib.AsyncExitStack() as stack:
         if config.provisioner.launcher != "local":
             for name, options in config.meshes.items():  # now, and not after hours in a cluster's queue

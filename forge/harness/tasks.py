@@ -145,13 +145,13 @@ class TaskSet:
 
 
 @contextlib.asynccontextmanager
-async def open_scoring(sets: list[TaskSet]) -> AsyncIterator[list[RewardPool]]:
+async def open_scoring(sets: list[TaskSet]) -> AsyncIterator[None]:
     """Start these sets' rewards and rollouts, and check that their rows have what the rewards need."""
-    pools = list(dict.fromkeys(tasks.sampler.rewards for tasks in sets))
+    pools = dict.fromkeys(tasks.sampler.rewards for tasks in sets)
     parts: list[Any] = [*pools, *(tasks.rollout for tasks in sets)]
     async with contextlib.AsyncExitStack() as stack:
         await together(map(stack.enter_async_context, parts))
         for tasks in (tasks for tasks in sets if tasks.is_scored):
             has_target = tasks.rows.answer_field is not None or tasks.rows[0].target is not None
             tasks.sampler.rewards.check(tasks.rows.columns, has_target)
-        yield pools
+        yield

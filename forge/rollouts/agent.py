@@ -17,6 +17,7 @@ from forge.errors import ConfigError
 from forge.generation.config import SamplingParams
 from forge.rollouts.agent_pool import AgentFailedError, AgentInterruptedError, AgentPool
 from forge.rollouts.agent_worker import run_command, search_path
+from forge.rollouts.calling import shareable
 from forge.rollouts.config import AgentConfig
 from forge.rollouts.policy import Policy
 from forge.rollouts.recorder import Recorder
@@ -135,9 +136,8 @@ class Agent(Rollout):
 
     def _arguments(self, row: Row, key: str) -> bytes:
         """Pickle what the agent's parameters ask for."""
-        services = {name: handle for name, handle in self._services.items() if name != "trainer"}
         fixed = {"row": row, "base_url": self._server.base_url, "api_key": key}
-        unless_columns = {"prompt": row.prompt, "target": row.target, "services": services}
+        unless_columns = {"prompt": row.prompt, "target": row.target, "services": shareable(self._services)}
         arguments = dict(self._config.args)
         for name, parameter in self._parameters.items():
             if name in fixed:

@@ -25,6 +25,11 @@ def with_services(fn: Callable[..., Any], services: Mapping[str, Any]) -> Callab
     return functools.partial(fn, services=services) if takes_services(fn) else fn
 
 
+def shareable(services: Mapping[str, Any]) -> dict[str, Any]:
+    """The handles that other processes may keep: all but the trainer's, which a restart replaces."""
+    return {name: handle for name, handle in services.items() if name != "trainer"}
+
+
 async def call(fn: Callable[..., Any], *args: Any, timeout: float | None) -> Any:
     """Call a sync or async function without blocking the event loop. Raises TimeoutError at the limit."""
     try:

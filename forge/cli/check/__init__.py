@@ -49,9 +49,9 @@ async def _check(plan: "Plan", checklist: Checklist, sample: bool) -> None:
         checklist.show(name, f"{processes} on {'GPU' if mesh.with_gpus else 'CPU'}{size}")
     check_fits(config, sizes)
 
-    async with open_scoring([*plan.training, *plan.held_out]) as pools:
+    async with open_scoring(plan.sets):
         groups = await rewards.check_rewards(plan, checklist)
         await algorithm.check_algorithm(plan, groups, checklist)
         rows.show_examples(plan, groups, checklist)
         if sample:
-            await trial.try_on_the_model(plan, pools, longest, checklist)
+            await trial.try_on_the_model(plan, longest, checklist)

@@ -12,7 +12,6 @@ import psutil
 
 from forge.cli.check.checklist import Checklist
 from forge.cli.check.rows import trial_tasks
-from forge.data.rewards.pool import RewardPool
 from forge.errors import RewardError
 from forge.harness.estimate import estimate_memory
 from forge.harness.plan import Plan
@@ -41,16 +40,14 @@ class _Step:
     seconds: dict[str, float]
 
 
-async def try_on_the_model(plan: Plan, pools: list[RewardPool], longest: int, checklist: Checklist) -> None:
+async def try_on_the_model(plan: Plan, longest: int, checklist: Checklist) -> None:
     """`longest` is the tokens in the longest row."""
     config, watch, readings, steps = plan.config, Stopwatch(), [0], []
     print("\nLoading the model, to try a few rows. Nothing is saved.\n", flush=True)
-    async with open_services(config, plan.handles) as services, task_group() as background:
+    async with open_services(config, plan.handles, plan.sets) as services, task_group() as background:
         reading = background.create_task(_keep_reading_memory(readings))
         with watch("start"):
             await services.start(policy="policy" in plan.meshes, trainer=True)
-            for pool in pools:
-                pool.services = services.shared
             # A first step and the first pushes allocate memory, and take much longer than later ones.
             await _sync(services, version=1)
             await _take_step(plan, services, plan.training[0], 2)
@@ -84,8 +81,7 @@ async def _take_step(plan: Plan, services: Services, dataset: TaskSet, count: in
         return list(itertools.islice(drawn, count))
 
     async def sample(tasks: list[Task], changes: dict[str, Any], record: StepRecord) -> list[Group]:
-        if "policy" not in services.handles:
-            await services.start_policy()
+        await services.add_policy()
         if centering := config.trainer.loss.score_centering:
             changes = {"logprobs": centering} | changes
         params = config.policy.sampling_params.updated(changes)

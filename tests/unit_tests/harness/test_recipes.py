@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
+from forge.actors.generator import Generator
 from forge.errors import ConfigError, TrainingError
+from forge.harness.evaluation import evaluate_model
 from forge.harness.plan import make_plan
 from forge.observability.records import read_metrics
 from forge.recipes import Recipe, grpo
@@ -171,3 +173,20 @@ async def test_keeping_the_best_needs_a_score_and_grpo_a_reward(project):
     with pytest.raises(ConfigError, match="There is no reward"):
         subclass = project.use("from forge.recipes.grpo import GRPO\nclass fn(GRPO): pass")
         await project.run(f"recipe={subclass}", "rewards=[]")
+
+
+async def test_a_reward_gets_the_handle_of_generators_that_start_late(project):
+    recipe = f"recipe={project.write('best.py', BEST_OF_N)}:BestOfN"
+    reward = project.use("def fn(response, services): return float(list(services) == ['policy'])")
+    [line] = await project.run(recipe, f"rewards=['{reward}']", "eval=null", "steps=1")
+    assert line["reward/mean"] == 1
+
+
+async def test_a_model_is_evaluated_on_the_rows_that_its_generators_have_room_for(project, monkeypatch):
+    report = Generator.report  # as vLLM's, whose context shrinks to fit the card
+    monkeypatch.setattr(Generator, "report", lambda self: report(self) | {"context": 64})
+    project.write_rows("eval.jsonl", [{"prompt": "Tell"}, {"prompt": "Tell" + " 1" * 40}])
+    config = read_config(project.config)
+    assert all(tasks.length(tasks.rows[1]) for tasks in make_plan(config).held_out)
+    metrics, _ = await evaluate_model(config, config.model)
+    assert (metrics["eval/count"], metrics["eval/too_long"]) == (1, 1)
