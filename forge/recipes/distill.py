@@ -8,6 +8,7 @@ from forge.models.loading import load_tokenizer
 from forge.models.resolve import pin_model, resolve_model
 from forge.recipes import Recipe, Run
 from forge.rl.advantages import advantage_function
+from forge.rollouts.policy import retry_timeouts
 from forge.types import Episode, Task
 
 
@@ -52,9 +53,8 @@ class Distill(Recipe):
             for sample, advantage in zip(group.samples, advantages(group), strict=True)
             for episode in sample.episodes(advantage)
         ]
-        teacher = await run.services["teacher"].logprobs.route(episodes)
-        params = run.config.policy.sampling_params
-        if params.top_p < 1 or params.top_k > 0:  # the sampler's are then of a cut-off distribution
+        teacher = await retry_timeouts(lambda: run.services["teacher"].logprobs.route(episodes))
+        if run.config.policy.sampling_params.truncates:  # the sampler's are then of a cut-off distribution
             student = await run.services["trainer"].logprobs.call_one(episodes)
         else:
             student = [episode.logprobs for episode in episodes]

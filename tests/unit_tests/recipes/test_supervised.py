@@ -143,6 +143,26 @@ async def test_a_teacher_that_is_the_student_teaches_nothing(project, tiny_model
     assert abs(line["teacher_kl"]) < 1e-5 and line["grad_norm"] < 1e-3
 
 
+async def test_a_teacher_that_passes_its_call_timeout_is_asked_again(project, tiny_model, capsys):
+    source = f"""
+import asyncio, os
+from forge.controller import ForgeActor, endpoint
+
+class fn(ForgeActor):
+    def __init__(self, **settings): ...
+
+    @endpoint(idempotent=True)
+    async def logprobs(self, episodes):
+        if not os.path.exists("{project.folder}/asked"):
+            os.mkdir("{project.folder}/asked")
+            await asyncio.sleep(60)
+        return [[logprob - 2 for logprob in episode.logprobs] for episode in episodes]
+"""
+    teacher = f"services.teacher={{actor: '{project.use(source)}', call_timeout: 1}}"
+    [line] = await project.run(*project.set_up("distill", tiny_model()), teacher, "eval=null", "steps=1")
+    assert line["teacher_kl"] == pytest.approx(2) and "Trying again" in capsys.readouterr().err
+
+
 async def test_a_teacher_with_another_vocabulary_is_refused(project):
     teacher, tokenizer = save_tiny_model(project.folder / "teacher"), tiny_tokenizer()
     tokenizer.add_tokens(["more"])
