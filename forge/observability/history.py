@@ -12,6 +12,7 @@ from typing import Any, Self
 from forge.observability.records import (
     SAMPLES,
     Line,
+    evaluation_sets,
     is_evaluation,
     read_lines,
     read_marker,
@@ -132,8 +133,7 @@ class History:
     @property
     def evaluation_sets(self) -> list[str]:
         """The names of the sets in the latest evaluation."""
-        keys = self.evaluations[-1] if self.evaluations else ()
-        return [match[1] for key in keys if (match := re.fullmatch("eval/(.+)/too_long", key, re.DOTALL))]
+        return evaluation_sets(self.evaluations[-1]) if self.evaluations else []
 
     def values(self, metric: str) -> list[float]:
         """A training metric at each step that measured it."""

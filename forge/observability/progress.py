@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from forge.observability.records import evaluation_sets
 from forge.util.logging import save_line
 from forge.util.text import printable
 
@@ -92,14 +93,11 @@ def describe_evaluation(metrics: Mapping[str, Any], metric: str = "eval/reward")
     for key, reason in (("eval/too_long", "too long"), ("eval/refused", "refused by the chat template")):
         if metrics.get(key):
             notes.append(f"{metrics[key]} more rows are {reason}")
-    for key in metrics:
-        if (name := key.removesuffix("/count")) not in (key, "eval") and metrics[key] != metrics[
-            "eval/count"
-        ]:
-            own = next(
-                (f"{name}/{m[5:]}" for m in _EVALUATED if metrics.get(f"{name}/{m[5:]}") is not None), None
-            )
-            others.append(f"{printable(name[5:])} " + (f"{metrics[own]:.3f}" if own else "unknown"))
+    names = evaluation_sets(metrics)
+    for name in names if names[1:] else ():
+        own = (metrics.get(f"eval/{name}/{key.removeprefix('eval/')}") for key in (metric, *_EVALUATED))
+        score = next((f"{value:.3f}" for value in own if value is not None), "unknown")
+        others.append(f"{printable(name)} {score}")
     return ", ".join([first + count, *others]) + (f" ({'; '.join(notes)})" if notes else "")
 
 

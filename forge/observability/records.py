@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -146,6 +147,12 @@ def read_object(path: Path) -> Line:
 
 def is_evaluation(line: Mapping[str, Any]) -> bool:
     return "eval/count" in line
+
+
+def evaluation_sets(line: Mapping[str, Any]) -> list[str]:
+    """The names of the sets in an evaluation's line. A reward or a recipe may log a `count` of its own."""
+    names = (match[1] for key in line if (match := re.fullmatch("eval/(.+)/count", key, re.DOTALL)))
+    return [name for name in names if f"eval/{name}/too_long" in line]
 
 
 def read_lines(path: Path) -> Iterator[Line]:

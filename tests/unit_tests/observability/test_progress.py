@@ -1,7 +1,7 @@
 import io
 import sys
 
-from forge.observability.progress import Progress, duration
+from forge.observability.progress import Progress, describe_evaluation, duration
 
 METRICS = {"step": 3, "reward/mean": 0.5, "loss": None, "length/mean": 7.2, "seconds/step": 40.0}
 
@@ -30,6 +30,14 @@ def test_a_terminal_gets_a_bar_and_its_cursor_back(monkeypatch):
     shown = terminal.getvalue()
     assert "step 3/5" in shown and "reward 0.500" in shown
     assert shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l")
+
+
+def test_only_a_set_is_listed_among_an_evaluations_sets():
+    line = {"eval/reward": 0.5, "eval/count": 8, "eval/too_long": 0, "eval/reward/count": 2}
+    assert describe_evaluation(line) == "reward 0.500 on 8 rows"
+    for name, reward in (("easy", 1), ("hard", None)):
+        line |= {f"eval/{name}/count": 4, f"eval/{name}/too_long": 0, f"eval/{name}/reward": reward}
+    assert describe_evaluation(line) == "reward 0.500 on 8 rows, easy 1.000, hard unknown"
 
 
 def test_durations():
