@@ -50,10 +50,15 @@ def sampler_disagrees(run: History) -> Finding | None:
     # Rounding to bf16 alone makes a gap of about 0.04.
     if (gap := run.with_age(0, 0).mean("logprob_gap")) < 0.25:
         return None
+    fix = (
+        "Give policy.engine_args the trainer's model and dtype, turn off top_p and top_k, and let a recipe "
+        "of your own keep each episode's logprobs and temperature."
+    )
+    if quantization := run.settings.get("policy.engine_args.quantization"):
+        fix = f"Remove policy.engine_args.quantization, which is {quantization}."
     message = (
         f"The generator and the trainer disagree by {gap:.2f} nats per token on the same weights, so they "
-        "don't compute the same distribution. Give policy.engine_args the trainer's model and dtype, turn "
-        "off top_p and top_k, and let a recipe of your own keep each episode's logprobs and temperature."
+        f"don't compute the same distribution. {fix}"
     )
     return Finding(run.first_step, "sampler_gap", message, ("logprob_gap", "clip_fraction"))
 

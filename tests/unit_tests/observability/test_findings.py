@@ -101,6 +101,15 @@ def test_a_run_that_learns_or_has_solved_its_task_raises_no_alarm_until_it_has_l
     assert "the task is solved" in diagnose(made_up(solved, steps=70))[0].message
 
 
+@pytest.mark.parametrize(
+    "quantization, words", [(None, "model and dtype"), ("int8", "quantization, which is int8")]
+)
+def test_a_gap_on_the_same_weights_is_put_down_to_any_quantization(quantization, words):
+    history = made_up(lambda step: {"logprob_gap": 0.4}, {"policy.engine_args.quantization": quantization})
+    [finding] = diagnose(history)
+    assert finding.kind == "sampler_gap" and words in finding.message
+
+
 def test_a_slow_start_gets_half_of_the_run_and_its_warm_up():
     still = made_up(lambda step: FLAT | {"clip_fraction": 0.0}, {"trainer.lr_scheduler.warmup_steps": 4})
     assert not kinds(still[:13]) and kinds(still[:14]) == ["learning_rate"]
