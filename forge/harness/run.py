@@ -146,9 +146,8 @@ async def _watched_services(plan: Plan, folder: RunFolder) -> AsyncIterator[Serv
 
 
 def _point_out_risks(config: RunConfig) -> None:
-    params, policy = config.policy.sampling_params, config.services.policy
-    is_cut_off = params.top_p < 1 or params.top_k > 0
-    if is_cut_off and not config.policy.reports_kept_tokens(policy.world_size, policy.with_gpus):
+    policy = config.services.policy
+    if not config.policy.reports_kept_tokens(policy.world_size, policy.with_gpus):
         logger.warning(
             "With top_p or top_k, tokens are drawn from a cut-off distribution, and this engine can't say "
             "which it kept. The importance ratio is then below 1 even on-policy, which biases the loss."

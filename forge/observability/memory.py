@@ -2,8 +2,10 @@
 
 import logging
 import os
-import sys
 
+import psutil
+
+from forge.util.device import gpu_memory
 from forge.util.logging import get_logger
 
 logger = get_logger(__name__)
@@ -13,12 +15,7 @@ def log_memory(label: str) -> None:
     """Log this process's memory, and its GPU's if it uses one. It never starts CUDA."""
     if not logger.isEnabledFor(logging.DEBUG):
         return
-    import psutil
-
     sizes = {"resident": psutil.Process().memory_info().rss}
-    if "torch" in sys.modules:
-        from forge.util.device import gpu_memory
-
-        sizes |= {f"GPU {name}": size for name, size in gpu_memory().items()}
+    sizes |= {f"GPU {name}": size for name, size in gpu_memory().items()}
     amounts = ", ".join(f"{name} {size / 2**30:.2f} GiB" for name, size in sizes.items())
     logger.debug(f"Memory of process {os.getpid()}, {label}: {amounts}")

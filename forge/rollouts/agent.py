@@ -24,7 +24,7 @@ from forge.rollouts.recorder import Recorder
 from forge.rollouts.sampler import Rollout
 from forge.serving.model import Generate
 from forge.serving.server import Server
-from forge.types import Completion, Row, Sample, Task
+from forge.types import Row, Sample, Task
 from forge.util.imports import import_object, import_path
 from forge.util.logging import get_logger
 from forge.util.pickling import dumps
@@ -33,7 +33,6 @@ from forge.util.tasks import together
 logger = get_logger(__name__)
 
 _FUNCTIONS_AT_ONCE, _COMMANDS_AT_ONCE = 256, 16
-_CANNED_REPLY = "I don't know."
 
 
 class Agent(Rollout):
@@ -83,18 +82,6 @@ class Agent(Rollout):
                     return await self._play(task.row, policy.params, generate, f"{task.seed}/{index}")
 
         return await together(map(attempt, range(policy.params.n)))
-
-    async def rehearse(self, row: Row) -> Sample:
-        """Play one sample with no model: every call gets the same short reply. Use it inside `async with`."""
-        tokenizer = self._parser.renderer.tokenizer
-        ids = tokenizer.encode(_CANNED_REPLY, add_special_tokens=False)
-
-        async def generate(prompt_ids: list[int], params: dict[str, Any]) -> list[Completion]:
-            is_thinking = tokenizer.decode(prompt_ids[-8:]).rstrip().endswith("<think>")
-            text = "</think>" * is_thinking + _CANNED_REPLY
-            return [Completion(text, prompt_ids, ids, [0.0] * len(ids), "stop") for _ in range(params["n"])]
-
-        return await self._play(row, SamplingParams(), generate, "rehearsal")
 
     async def _play(
         self, row: Row, params: SamplingParams, generate: Generate, seed: str, alone: bool = False

@@ -98,14 +98,6 @@ class MultiTurn(Rollout):
                 logger.warning(f"{error} For now, {name} has to read the model's calls by itself.")
         return tools
 
-    async def opening(self, row: Row) -> Sample:
-        """A sample as it stands before the model's first turn."""
-        sample, watch = Sample(row.prompt), Stopwatch()
-        with _failure_in(sample):
-            async with self._environment(watch) as environment:
-                await self._reset(sample, environment, row, watch)
-        return sample
-
     async def _play(self, task: Task, index: int, policy: Policy) -> Sample:
         sample = Sample(task.row.prompt)
         async with policy.conversation() as generate:

@@ -12,7 +12,6 @@ from typing import Self
 from aiohttp import web
 
 from forge.errors import ConfigError, DataError, ReplicaDiedError, ServiceUnavailableError
-from forge.runtime.mesh import CallTimeoutError
 from forge.serving import responses
 from forge.serving.model import Model
 from forge.serving.requests import ApiError, ChatRequest, Request, TextRequest
@@ -153,7 +152,7 @@ def _as_api_error(error: Exception) -> ApiError:
             return ApiError(error.status, f"{error.reason}. This server offers {_ROUTES}.")
         case web.RequestPayloadError():
             return ApiError(400, "The request's body can't be read.")
-        case ReplicaDiedError() | ServiceUnavailableError() | CallTimeoutError():
+        case ReplicaDiedError() | ServiceUnavailableError():
             return ApiError(503, str(error))
     logger.error(printable(f"A request failed: {error!r}"))
     return ApiError(500, "The request failed. The server's log has the reason.")

@@ -230,13 +230,11 @@ async def test_a_command_gets_its_row_and_key_and_is_cleaned_up(agent, tmp_path)
     assert "no result after 5 s" in hung.error
 
 
-async def test_a_rehearsal_needs_no_model_and_a_generators_failure_is_the_runs(agent):
+async def test_a_refusal_is_the_samples_and_a_generators_failure_is_the_runs(agent):
     def fail(prompt):
         raise ServiceUnavailableError("policy has no replica left")
 
     async with agent("def solve(prompt, base_url, api_key): ask(base_url, api_key, prompt)") as rollout:
-        sample = await rollout.rehearse(row("2+2"))
-        assert (sample.text, sample.error) == ("I don't know.", None) and "2+2" in sample.prompt_text
         [crowded] = await play(rollout, row("a" * 1000))
         assert "400" in crowded.error and crowded.counts["refused_calls"] == 1
         with pytest.raises(ServiceUnavailableError, match="no replica left"):
