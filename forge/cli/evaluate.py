@@ -10,7 +10,7 @@ from forge.cli.run import importing_harness
 from forge.cli.signals import run_until_signalled
 from forge.errors import ConfigError
 from forge.observability.progress import describe_evaluation
-from forge.observability.records import read_metrics
+from forge.observability.records import RUN_MARKER, read_metrics, read_object
 from forge.observability.summaries import interval, row_scores, sample_lines
 from forge.types import Group
 from forge.util.logging import get_logger
@@ -79,7 +79,6 @@ def _evaluate(config: "RunConfig", models: list[str], samples_file: str | None) 
 
 def _read_arguments(args: argparse.Namespace) -> tuple["RunConfig", list[str]]:
     """The config, and the models to score."""
-    from forge.harness.config_file import RUN_MARKER
     from forge.recipes.config import read_config
 
     named = [word for word in args.overrides if "=" not in word or Path(word).is_dir()]
@@ -105,9 +104,9 @@ def _read_arguments(args: argparse.Namespace) -> tuple["RunConfig", list[str]]:
 
 
 def _is_unfinished(run: Path, steps: int) -> bool:
-    marker = (run / "run.json").read_text()
+    marker = read_object(run / RUN_MARKER)
     if "finished_at" in marker:
-        return json.loads(marker)["finished_at"] is None
+        return marker["finished_at"] is None
     return all(line["step"] < steps for line in read_metrics(run))  # format 1
 
 

@@ -27,10 +27,12 @@ from forge.observability.records import (
     RUN_MARKER,
     SAMPLES,
     SETTINGS,
+    comparable,
     read_marker,
     read_metrics,
     read_object,
     read_settings,
+    replace_file,
 )
 from forge.util.config import dump_config, flattened
 from forge.util.logging import get_logger
@@ -42,11 +44,8 @@ OWN_FILES = ("config.yaml", SETTINGS, METRICS, SAMPLES, FINDINGS, "status.json",
 _OWNER = "owner.json"  # in a checkpoint folder that lies outside its run's
 _ELSEWHERE = "Choose another output_dir, or delete this one."
 _ARGUMENT = re.compile(r"(^recipe_|\.|_kw)args\.")
-_KEYS_NOT_OF_STEPS = (
-    "output_dir",
-    "trainer.checkpoint.folder",
-    "resume",
-)  # these say nothing about how a step was made
+# These say nothing about how a step was made.
+_KEYS_NOT_OF_STEPS = ("output_dir", "trainer.checkpoint.folder", "resume")
 
 
 class RunFolder:
@@ -94,8 +93,7 @@ class RunFolder:
         return self._marker.get("best") if self.model_step is not None else None
 
     def comparable(self, evaluations: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Those made since the evaluation's rows or rewards last changed."""
-        return [line for line in evaluations if line["step"] >= self._marker.get("compared_from", 0)]
+        return comparable(evaluations, self._marker)
 
     def check(self) -> None:
         """Raise what `claim` would, as far as that shows without a write or a checksum."""
@@ -120,7 +118,7 @@ class RunFolder:
                 self._check_resume(checkpoint)
                 if self._is_outside:
                     owner = {"format": 1, "id": self._marker["id"], "output_dir": str(self.path.resolve())}
-                    _write(self._checkpoints / _OWNER, json.dumps(owner) + "\n")
+                    replace_file(self._checkpoints / _OWNER, [json.dumps(owner) + "\n"])
                 self.note()
             except OSError as error:
                 raise CheckpointError(f"Can't use {error.filename or self.path}: {error.strerror}.") from None
@@ -135,7 +133,7 @@ class RunFolder:
         self.write(RUN_MARKER, json.dumps(self._marker | {"format": FORMAT}) + "\n")
 
     def write(self, name: str, text: str) -> None:
-        _write(self.path / name, text)
+        replace_file(self.path / name, [text])
 
     def changes(self) -> list[str]:
         """How the settings differ from the saved ones, key by key."""
@@ -265,13 +263,6 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _write(path: Path, text: str) -> None:
-    """Write so that a reader sees the old file or the new one, never a part."""
-    draft = path.with_name(f".{path.name}.tmp")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
 
 
 def _without_nulls(value: Any) -> Any:

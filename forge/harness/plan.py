@@ -14,12 +14,12 @@ from forge.data.layouts import Layout
 from forge.data.rewards.pool import RewardPool
 from forge.errors import ConfigError, DataError, ForgeError
 from forge.harness.config import RECIPES, RunConfig
-from forge.harness.config_file import RUN_MARKER
 from forge.harness.recipe import Recipe
 from forge.harness.sources import SourceConfig
 from forge.harness.tasks import TaskSet
 from forge.harness.unused import unused_keys
 from forge.models.resolve import resolve_model
+from forge.observability.records import RUN_MARKER
 from forge.rl.advantages import advantage_function
 from forge.rl.config import LossConfig
 from forge.runtime.cluster import check_launcher

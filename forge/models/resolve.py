@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING
 from forge.errors import ConfigError
 from forge.models import checkpoint_folder, files
 from forge.models.cache import cached_folder, identity
+from forge.observability.records import RUN_MARKER
 from forge.util.hub import HUB_PREFIX, download_model
 from forge.util.logging import get_logger
 
 if TYPE_CHECKING:
     from forge.models.changes import Changes
-
-_RUN_MARKER = "run.json"
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ def locate(name: str, dependents: tuple[Path, ...] = ()) -> Source:
 
 def newest_checkpoint(run: Path) -> Path | None:
     """The newest intact checkpoint of a run, or in a folder of checkpoints."""
-    checkpoint = checkpoint_folder.latest(run / "checkpoints" if (run / _RUN_MARKER).exists() else run)
+    checkpoint = checkpoint_folder.latest(run / "checkpoints" if (run / RUN_MARKER).exists() else run)
     return checkpoint.path if checkpoint else None
 
 
@@ -172,7 +171,7 @@ def _model_in(folder: Path) -> Path:
     own_files = (files.CONFIG, files.ADAPTER_CONFIG, checkpoint_folder.RECORD, ".metadata")
     if any((folder / name).exists() for name in own_files):
         return folder
-    is_run = (folder / _RUN_MARKER).exists()
+    is_run = (folder / RUN_MARKER).exists()
     if is_run and (folder / "model").is_dir():
         return _model_in(folder / "model")
     if checkpoint := newest_checkpoint(folder):

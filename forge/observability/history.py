@@ -12,6 +12,7 @@ from typing import Any, Self
 from forge.observability.records import (
     SAMPLES,
     Line,
+    comparable,
     evaluation_sets,
     is_evaluation,
     read_lines,
@@ -19,11 +20,8 @@ from forge.observability.records import (
     read_metrics,
     read_settings,
 )
-from forge.observability.summaries import mean
+from forge.observability.summaries import RowKey, mean
 from forge.util.config import flattened
-
-RowKey = tuple[str | None, int | None]
-"""A row's dataset and index."""
 
 _NOT_OF_LEARNING = re.compile(
     r"(steps|epochs|output_dir|resume|report_to|eval|services|actors|provisioner|trainer\.checkpoint)\b"
@@ -121,8 +119,7 @@ class History:
 
     @property
     def comparable(self) -> list[Line]:
-        """The evaluations since their rows or rewards last changed."""
-        return [line for line in self.evaluations if line["step"] >= self.marker.get("compared_from", 0)]
+        return comparable(self.evaluations, self.marker)
 
     @property
     def datasets(self) -> list[str]:

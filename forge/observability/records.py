@@ -79,16 +79,10 @@ class RunRecords:
         self._tell_sinks("rewind", step)
 
     def _replace(self, name: str, lines: Iterable[Line]) -> None:
-        path, draft = self._folder / name, self._folder / f".{name}.tmp"
         try:
-            with draft.open("w", encoding="utf-8") as file:
-                file.writelines(map(_encode, lines))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+            replace_file(self._folder / name, map(_encode, lines), fsync=True)
         except OSError as error:
-            draft.unlink(missing_ok=True)
-            raise CheckpointError(f"Can't rewrite {path}: {error.strerror}.") from None
+            raise CheckpointError(f"Can't rewrite {self._folder / name}: {error.strerror}.") from None
 
     def _append(self, name: str, lines: list[Line]) -> None:
         try:
@@ -106,6 +100,21 @@ class RunRecords:
                     f"Logging to {name} failed and is now off ({error}). {METRICS} has everything."
                 )
                 del self._sinks[name]
+
+
+def replace_file(path: Path, texts: Iterable[str], fsync: bool = False) -> None:
+    """Write so that a reader sees the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.writelines(texts)
+            if fsync:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
 
 
 def read_metrics(folder: str | os.PathLike[str]) -> list[Line]:
@@ -147,6 +156,11 @@ def read_object(path: Path) -> Line:
 
 def is_evaluation(line: Mapping[str, Any]) -> bool:
     return "eval/count" in line
+
+
+def comparable(evaluations: list[Line], marker: Line) -> list[Line]:
+    """The evaluations since their rows or rewards last changed, as `run.json` has noted."""
+    return [line for line in evaluations if line["step"] >= marker.get("compared_from", 0)]
 
 
 def evaluation_sets(line: Mapping[str, Any]) -> list[str]:

@@ -3,10 +3,13 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from forge.types import Group
+
+RowKey = tuple[str | None, int | None]
+"""A row's dataset and index."""
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -38,23 +41,26 @@ def summarize(groups: Sequence[Group]) -> dict[str, float | None]:
     }
 
 
-def row_scores(groups: Sequence[Group], part: str | None = None) -> dict[tuple[str | None, int], float]:
-    """Each row's mean reward, or mean of one part of it, by the row's dataset and index.
-
-    A failure must never raise a score, so its sample counts as the lowest value seen, and at most as 0.
-    A row to which the part doesn't apply is left out.
-    """
-    samples = [sample for group in groups for sample in group.attempts]
-    values = {id(s): s.reward if part is None else s.parts.get(part) for s in samples}
-    if not (known := [value for value in values.values() if value is not None]):
-        return {}
-    worst, scores = min(0.0, *known), {}
+def row_scores(groups: Sequence[Group], part: str | None = None) -> dict[RowKey, float]:
+    """Each row's mean reward, or mean of one part of it. A row to which the part doesn't apply is left out."""
+    rows: dict[RowKey, list[float | None]] = defaultdict(list)
     for group in groups:
-        counted = [values[id(s)] for s in group.attempts if s.error or values[id(s)] is not None]
-        if counted:
-            key = group.task.dataset, group.task.row.index
-            scores[key] = statistics.fmean(worst if value is None else value for value in counted)
-    return scores
+        for sample in group.attempts:
+            value = sample.reward if part is None else sample.parts.get(part)
+            if sample.error or value is not None:
+                rows[group.task.dataset, group.task.row.index].append(value)
+    return row_means(rows)
+
+
+def row_means(rows: Mapping[RowKey, list[float | None]]) -> dict[RowKey, float]:
+    """Each row's mean, if any sample has a value.
+
+    A failure must never raise a score, so None counts as the lowest value seen, and at most as 0.
+    """
+    if not (known := [value for values in rows.values() for value in values if value is not None]):
+        return {}
+    worst = min(0.0, *known)
+    return {row: statistics.fmean(worst if v is None else v for v in values) for row, values in rows.items()}
 
 
 def interval(values: Sequence[float], passes: bool = True) -> tuple[float, float] | None:

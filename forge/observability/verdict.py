@@ -6,9 +6,9 @@ import statistics
 from dataclasses import dataclass
 from typing import Literal
 
-from forge.observability.history import History, RowKey, Tally
+from forge.observability.history import History
 from forge.observability.records import Line
-from forge.observability.summaries import interval
+from forge.observability.summaries import RowKey, interval, row_means
 
 _SIGNS = {"reward": 1, "teacher_kl": -1, "loss": -1}
 """The scores that a run is judged by, the preferred first, each with its better direction."""
@@ -103,9 +103,7 @@ def _evaluation_change(history: History, first: Line, last: Line, dataset: str |
     rows, noise = last[f"{prefix}count"], None
     basis = f"Step {first['step']} against step {last['step']}, on {rows:,} rows."
     if score == "reward":
-        before, after = (
-            _row_scores(history.tallies["eval", line["step"]], dataset) for line in (first, last)
-        )
+        before, after = (_row_means(history, line["step"], dataset) for line in (first, last))
         differences = [after[row] - before[row] for row in before.keys() & after.keys()]
         up, down = sum(d > 0 for d in differences), sum(d < 0 for d in differences)
         if up + down >= _MIN_CHANGED_ROWS and (bounds := interval(differences, passes=False)):
@@ -124,13 +122,9 @@ def _evaluation_change(history: History, first: Line, last: Line, dataset: str |
     )
 
 
-def _row_scores(tally: Tally, dataset: str | None) -> dict[RowKey, float]:
-    """Each row's mean reward. As in `eval/reward`, a failure counts as the lowest seen, and at most as 0."""
-    rows = {row: rewards for row, rewards in tally.rewards.items() if dataset in (None, row[0])}
-    worst = min([0.0, *(reward for rewards in rows.values() for reward in rewards if reward is not None)])
-    return {
-        row: statistics.fmean(worst if r is None else r for r in rewards) for row, rewards in rows.items()
-    }
+def _row_means(history: History, step: int, dataset: str | None) -> dict[RowKey, float]:
+    rewards = history.tallies["eval", step].rewards
+    return row_means({row: values for row, values in rewards.items() if dataset in (None, row[0])})
 
 
 def _scatter(values: list[float]) -> float:

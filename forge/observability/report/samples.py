@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from forge.observability.history import RowKey, row_key
+from forge.observability.history import row_key
 from forge.observability.records import Line, read_lines
+from forge.observability.summaries import RowKey
 
 _EXTREMES = 5
 _PAIRS = 6
