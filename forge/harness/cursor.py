@@ -24,13 +24,19 @@ logger = get_logger(__name__)
 _MAX_HALVINGS = 3  # so every row is sampled in at least one epoch of any 8
 
 
+def mixture_weights(datasets: list[TaskSet]) -> list[float]:
+    """Each dataset's share of the tasks, up to a factor: its `weight`, or if none has one, its size."""
+    is_weighted = any(dataset.source.weight for dataset in datasets)
+    return [(d.source.weight or 1.0) if is_weighted else len(d.rows) for d in datasets]
+
+
 class Cursor:
     """Draws from the dataset that is furthest behind its share."""
 
     def __init__(self, datasets: list[TaskSet], config: RunConfig, state: dict[str, Any] | None) -> None:
         saved = state.get("datasets", [state]) if state else []  # format 1 had one dataset
         self._is_weighted = any(dataset.source.weight for dataset in datasets)
-        self._weights = [(d.source.weight or 1.0) if self._is_weighted else len(d.rows) for d in datasets]
+        self._weights = mixture_weights(datasets)
         self._datasets = [_Epochs(dataset, config, saved) for dataset in datasets]
         # A new mixture counts its shares from here, or a dataset that was added would have to catch up.
         is_same = state and state.get("weights") == self._weights and all(p.resumed for p in self._datasets)

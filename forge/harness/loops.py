@@ -144,12 +144,10 @@ class Loops:
 
     async def _groups(self, tasks: list[Task], changes: dict[str, Any], record: StepRecord) -> list[Group]:
         """Sample and score the tasks, with these changes to the sampling parameters."""
-        config, plan = self._config, self.plan
+        plan = self.plan
         if not self._recipe_samples:
             await self._begin_sampling()
-        if centering := config.trainer.loss.score_centering:
-            changes = {"logprobs": centering} | changes
-        params = config.policy.sampling_params.updated(changes)
+        params = plan.sampling_params(changes)
         policy = Policy(self.services.policy, params, len(tasks), plan.repeats_exactly, record.watch)
         async with self._one_sampling if plan.repeats_exactly else contextlib.nullcontext():
             scored = await together(

@@ -13,6 +13,7 @@ from forge.data.datasets import Dataset, load_rows
 from forge.data.layouts import Layout
 from forge.data.rewards.pool import RewardPool
 from forge.errors import ConfigError, DataError, ForgeError
+from forge.generation.config import SamplingParams
 from forge.harness.config import RECIPES, RunConfig
 from forge.harness.recipe import Recipe
 from forge.harness.sources import SourceConfig
@@ -101,6 +102,12 @@ class Plan:
         drawn = self._drawn + (step - self._done) * self.config.prompts_per_step
         return min(drawn, math.ceil(self.config.epochs * self.rows)) if self.config.epochs else drawn
 
+    def sampling_params(self, changes: dict[str, Any]) -> SamplingParams:
+        """The parameters of samples that are trained on, with a recipe's changes."""
+        if centering := self.config.trainer.loss.score_centering:
+            changes = {"logprobs": centering} | changes
+        return self.config.policy.sampling_params.updated(changes)
+
     def dataset_of(self, task: Task) -> TaskSet:
         """The training set that a task was drawn from."""
         return next((tasks for tasks in self.training if tasks.source.name == task.dataset), self.training[0])
@@ -184,9 +191,8 @@ def _load_rows(config: RunConfig, layout: Layout) -> tuple[list[Any], list[Any]]
         if evaluation.fraction:
             number = next((i for i, source in enumerate(sources) if source.name == evaluation.name), 0)
             rest, rows = whole[number].split(evaluation.fraction)
-            training[number] = min(
-                training[number], rest, key=len
-            )  # a larger share holds a smaller one's rows
+            # A larger share holds a smaller one's rows.
+            training[number] = min(training[number], rest, key=len)
         else:
             rows = _load_evaluation_rows(evaluation, layout)
         held_out.append((evaluation, rows[: evaluation.limit]))

@@ -13,6 +13,8 @@ from forge.observability.stopwatch import Stopwatch
 from forge.types import Episode, Group, Task
 from forge.util.text import shorten
 
+GRPO_KEYS = ("drop_equal_groups", "max_refills", "mask_truncated", "trainer.loss.advantage")
+
 
 class Recipe:
     """An algorithm. Subclass it and write `batch`; the constructor gets `recipe_args`."""

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from forge.harness.config import RunConfig
-from forge.harness.recipe import Recipe
+from forge.harness.recipe import GRPO_KEYS, Recipe
 from forge.util.imports import import_path
 from forge.util.schema import Settings
 
-_GRPO_KEYS = ("drop_equal_groups", "max_refills", "mask_truncated", "trainer.loss.advantage")
 _READING_KEYS = ("prompt_field", "answer_field", "config", "encoding", "prompt_template")
 
 
@@ -64,7 +63,7 @@ def _idle_in_training(config: RunConfig, recipe: Recipe) -> Iterator[tuple[Any, 
             ["policy.engine_args.model"],
             "its weights are replaced by the trainer's, and only its other files count",
         )
-    yield [key for key in _GRPO_KEYS if key not in recipe.grpo_keys], f"the recipe {name} doesn't use it"
+    yield [key for key in GRPO_KEYS if key not in recipe.grpo_keys], f"the recipe {name} doesn't use it"
     if not config.drop_equal_groups:
         yield ["max_refills"], "drop_equal_groups is off"
     if recipe.layout != "prompt" and not recipe.uses_policy:

@@ -1,6 +1,7 @@
 """Group-relative policy optimisation: push each sample up or down by how it compares with its group."""
 
 from forge.harness.config import RunConfig
+from forge.harness.recipe import GRPO_KEYS
 from forge.harness.run import run
 from forge.recipes import Recipe, Run
 from forge.rl.advantages import advantage_function
@@ -14,7 +15,7 @@ logger = get_logger(__name__)
 
 class GRPO(Recipe):
     uses_policy = True
-    grpo_keys = ("drop_equal_groups", "max_refills", "mask_truncated", "trainer.loss.advantage")
+    grpo_keys = GRPO_KEYS
 
     def configure(self, config: RunConfig) -> None:
         for source in (*config.sources, *config.evaluations):

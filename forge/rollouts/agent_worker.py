@@ -6,7 +6,6 @@ the model wrote.
 
 import asyncio
 import contextlib
-import ctypes
 import functools
 import inspect
 import json
@@ -29,6 +28,7 @@ from forge.runtime.guard import start_guard
 from forge.types import Row
 from forge.util.imports import import_object
 from forge.util.signals import ignore_stop_signals
+from forge.util.tasks import stop_thread
 from forge.util.text import printable, shorten
 
 _TAIL_BYTES = 1 << 20
@@ -107,10 +107,8 @@ class _AgentThread(threading.Thread):
         if self._task and not by_force:
             with contextlib.suppress(RuntimeError):  # its loop has closed
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
-        elif self.is_alive():
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(self.ident or 0), ctypes.py_object(SystemExit)
-            )
+        else:
+            stop_thread(self)
 
     async def _await(self, result: Any) -> Any:
         self._task = asyncio.current_task()

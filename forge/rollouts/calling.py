@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import ctypes
 import functools
 import inspect
 import threading
@@ -65,8 +64,5 @@ async def _in_thread(fn: Callable[..., Any], *args: Any) -> Any:
     try:
         return await asyncio.wrap_future(result)
     except asyncio.CancelledError:
-        if thread.is_alive():  # ends a loop in Python code, which would slow the rest of the run
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
-            )
+        tasks.stop_thread(thread)  # an endless loop would slow the rest of the run
         raise

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
+from forge.data.messages import reasoning_of
 from forge.data.replies import Reply, ReplyParser, ToolCall
 from forge.data.reply_formats import REASONING_TAGS
 from forge.errors import ConfigError, DataError
@@ -178,7 +179,7 @@ def _ids_after(turn: _Turn, request: ChatRequest, parser: ReplyParser, prompt_te
         request.messages[place],
         request.messages[place + 1 :],
     )
-    reasoning = echoed.get("reasoning_content") or echoed.get("reasoning") or echoed.get("thinking") or ""
+    reasoning = reasoning_of(echoed)
     if not (isinstance(choice.request, ChatRequest) and choice.is_whole):
         return None
     if reasoning.strip() != choice.reply.reasoning or not _gist(prompt_text).startswith(

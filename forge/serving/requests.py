@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
-from forge.data.messages import parse_cell, read_messages
+from forge.data.messages import REASONING_KEYS, parse_cell, read_messages
 from forge.errors import DataError
 from forge.types import Message
 from forge.util.text import shorten
@@ -234,7 +234,7 @@ def _accept_own_reply(message: Message) -> None:
     """Mend what a dataset would be refused for, but a model may have written: no text, or bad arguments."""
     if message.get("content") is None:
         message["content"] = ""
-    for key in ("reasoning_content", "reasoning", "thinking"):
+    for key in REASONING_KEYS:
         if not isinstance(message.get(key) or "", str):
             raise ValueError(f"a message's {key} should be text.")
     calls = message.get("tool_calls")

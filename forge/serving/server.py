@@ -12,6 +12,7 @@ from typing import Self
 from aiohttp import web
 
 from forge.errors import ConfigError, DataError, ReplicaDiedError, ServiceUnavailableError
+from forge.runtime.network import family_of
 from forge.serving import responses
 from forge.serving.model import Model
 from forge.serving.requests import ApiError, ChatRequest, Request, TextRequest
@@ -51,7 +52,7 @@ class Server:
 
     async def __aenter__(self) -> Self:
         """Take the port."""
-        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        family = family_of(self._host)
         try:
             self._socket = socket.create_server((self._host, self._port), family=family, backlog=_BACKLOG)
         except OSError as error:
@@ -66,9 +67,8 @@ class Server:
         app.router.add_post("/v1/responses", _refuse_responses_api)
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_get("/v1/models/{name:.+}", self._get_model)
-        quiet = logging.Logger(
-            "forge.serving.http", logging.CRITICAL
-        )  # a caller that isn't HTTP gets its 400
+        # A caller that isn't HTTP gets its 400, which needs no line in the log.
+        quiet = logging.Logger("forge.serving.http", logging.CRITICAL)
         self._runner = web.AppRunner(
             app, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_SECONDS, access_log=None, logger=quiet
         )

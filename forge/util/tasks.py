@@ -1,6 +1,8 @@
 """Concurrency that leaves nothing running behind its caller, and deadlines that a pause doesn't use up."""
 
 import asyncio
+import ctypes
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -85,6 +87,13 @@ async def to_the_end(work: Awaitable[T]) -> T:
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
     """`asyncio.to_thread`, but a cancellation waits for the thread."""
     return await to_the_end(asyncio.to_thread(function, *args))
+
+
+def stop_thread(thread: threading.Thread) -> None:
+    """Raise SystemExit in a thread. That ends a loop in Python code, but not a call that blocks."""
+    if thread.is_alive():
+        ident = ctypes.c_ulong(thread.ident or 0)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
 
 
 async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]], at_once: int) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from forge.cli.check.checklist import Checklist
 from forge.harness.plan import Plan
 from forge.harness.tasks import TaskSet
+from forge.training.batching import loss_mask
 from forge.types import Episode, Group, Row, Task
 
 _MEASURED_ROWS = 2000
@@ -98,7 +99,7 @@ def _question(tasks: TaskSet, row: Row) -> str:
 
 
 def _mark_trained_tokens(tasks: TaskSet, episode: Episode) -> str:
-    trained = [False] * len(episode.prompt_ids) + (episode.loss_mask or [True] * len(episode.token_ids))
+    trained = [False] * len(episode.prompt_ids) + loss_mask(episode)
     pairs, text = zip(trained, episode.prompt_ids + episode.token_ids, strict=True), ""
     for is_trained, stretch in itertools.groupby(pairs, key=lambda pair: pair[0]):
         piece = tasks.renderer.tokenizer.decode([token for _, token in stretch])

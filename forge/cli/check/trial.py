@@ -13,6 +13,7 @@ import psutil
 from forge.cli.check.checklist import Checklist
 from forge.cli.check.rows import trial_tasks
 from forge.errors import RewardError
+from forge.harness.cursor import mixture_weights
 from forge.harness.estimate import estimate_memory
 from forge.harness.plan import Plan
 from forge.harness.recipe import Run, StepRecord
@@ -82,9 +83,7 @@ async def _take_step(plan: Plan, services: Services, dataset: TaskSet, count: in
 
     async def sample(tasks: list[Task], changes: dict[str, Any], record: StepRecord) -> list[Group]:
         await services.add_policy()
-        if centering := config.trainer.loss.score_centering:
-            changes = {"logprobs": centering} | changes
-        params = config.policy.sampling_params.updated(changes)
+        params = plan.sampling_params(changes)
         policy = Policy(services.policy, params, len(tasks), False, record.watch)
         return await dataset.sampler.groups(tasks, policy, record.step)
 
@@ -157,9 +156,7 @@ def _show_groups(
 
 
 def _show_time(plan: Plan, steps: list[_Step], seconds: dict[str, float], checklist: Checklist) -> None:
-    config = plan.config
-    is_weighted = any(tasks.source.weight for tasks in plan.training)
-    weights = [(t.source.weight or 1.0) if is_weighted else len(t.rows) for t in plan.training]
+    config, weights = plan.config, mixture_weights(plan.training)
 
     def for_a_whole_batch(part: str) -> float:
         per_task = [step.seconds[f"seconds/{part}"] / step.tasks for step in steps]
