@@ -42,7 +42,7 @@ def summarize(groups: Sequence[Group]) -> dict[str, float | None]:
 
 
 def row_scores(groups: Sequence[Group], part: str | None = None) -> dict[RowKey, float]:
-    """Each row's mean reward, or mean of one part of it. A row to which the part doesn't apply is left out."""
+    """Each row's mean reward, or mean of one part of it, leaving out rows to which that doesn't apply."""
     rows: dict[RowKey, list[float | None]] = defaultdict(list)
     for group in groups:
         for sample in group.attempts:
