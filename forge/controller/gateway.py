@@ -26,7 +26,7 @@ from forge.errors import ServiceUnavailableError
 from forge.runtime import network
 from forge.runtime.cluster import driver_address, job_has_several_hosts
 from forge.runtime.loop import in_background, submit_nowait
-from forge.runtime.wire import Reply, failure, unwrap
+from forge.runtime.wire import PickledReply, failure, unwrap
 from forge.util.pickling import dumps
 from forge.util.tasks import task_group, timeout
 
@@ -201,10 +201,10 @@ class _Connection:
         self._gateway = gateway
         self._numbers = itertools.count()
         self._outbox: asyncio.Queue[tuple[Any, ...]] = asyncio.Queue()  # keeps the order while it connects
-        self._waiting: dict[int, asyncio.Future[Reply]] = {}
+        self._waiting: dict[int, asyncio.Future[PickledReply]] = {}
         in_background(self._run(), on_error=self._fail)
 
-    async def request(self, info: ServiceInfo, operation: str, args: tuple[Any, ...]) -> Reply:
+    async def request(self, info: ServiceInfo, operation: str, args: tuple[Any, ...]) -> PickledReply:
         loop, number, send = asyncio.get_running_loop(), next(self._numbers), self._outbox.put_nowait
         if operation == "end_session":  # tasks that it started may use it for as long as they have it
             weakref.finalize(args[0], loop.call_soon_threadsafe, send, ("forget_session", args[0].id))

@@ -13,7 +13,7 @@ import xxhash
 from forge.data import readers
 from forge.data.columns import MAX_ROW_BYTES, Record, check_depth
 from forge.data.config import DatasetConfig
-from forge.data.layouts import Fields, Layout
+from forge.data.layouts import Fields, RowLayout
 from forge.errors import DataError
 from forge.types import Row
 from forge.util.logging import get_logger
@@ -80,7 +80,7 @@ class _Store:
 
     fields: Fields
 
-    def __init__(self, config: DatasetConfig, layout: Layout) -> None:
+    def __init__(self, config: DatasetConfig, layout: RowLayout) -> None:
         self.name = config.path
         self.columns: dict[str, None] = {}
         self.prompt_hashes, self.row_hashes = array("Q"), array("Q")
@@ -130,7 +130,7 @@ class _Store:
         self.row_hashes.append(_hash(target, *(record[name] for name in others), seed=self.prompt_hashes[-1]))
 
 
-def load_rows(config: DatasetConfig, layout: Layout = "prompt") -> Dataset:
+def load_rows(config: DatasetConfig, layout: RowLayout = "prompt") -> Dataset:
     """Read and check a whole dataset. A bad row raises DataError with its file and line.
 
     A row of the layout `conversation` also has a `reply`, and one of `pair` a `reply` and a `rejected`.

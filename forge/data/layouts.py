@@ -35,7 +35,7 @@ from forge.errors import DataError
 from forge.types import Message, Row
 from forge.util.text import common_prefix, shorten
 
-Layout = Literal["prompt", "conversation", "pair"]
+RowLayout = Literal["prompt", "conversation", "pair"]
 Turns = str | list[Message]
 
 _MEDIA_COLUMN = re.compile(r"(image|img|picture|photo|audio|video)s?(url|path|file|data|bytes|base64)?s?\d*")
@@ -52,7 +52,7 @@ _EXTRAS = {
 class Fields:
     """Which of a dataset's columns hold what. Its first record decides, except for the optional ones."""
 
-    def __init__(self, record: Record, config: DatasetConfig, layout: Layout, from_arrow: bool) -> None:
+    def __init__(self, record: Record, config: DatasetConfig, layout: RowLayout, from_arrow: bool) -> None:
         self.layout = layout
         self.notes: dict[str, None] = {}
         """What the user should be told of how the rows were read."""

@@ -10,7 +10,7 @@ from forge.controller import ForgeActor
 from forge.controller.options import Options
 from forge.controller.placement import check_placement
 from forge.data.datasets import Dataset, load_rows
-from forge.data.layouts import Layout
+from forge.data.layouts import RowLayout
 from forge.data.rewards.pool import RewardPool
 from forge.errors import ConfigError, DataError, ForgeError
 from forge.generation.config import SamplingParams
@@ -182,7 +182,7 @@ def _copy(config: RunConfig) -> RunConfig:
     return config.model_copy(update={"trainer": trainer, "services": config.services.model_copy()})
 
 
-def _load_rows(config: RunConfig, layout: Layout) -> tuple[list[Any], list[Any]]:
+def _load_rows(config: RunConfig, layout: RowLayout) -> tuple[list[Any], list[Any]]:
     """The training sets and the evaluation sets, each as its settings and its rows."""
     sources = config.sources
     whole = [load_rows(source, layout) for source in sources]
@@ -199,7 +199,7 @@ def _load_rows(config: RunConfig, layout: Layout) -> tuple[list[Any], list[Any]]
     return list(zip(sources, training, strict=True)), held_out
 
 
-def _load_evaluation_rows(source: SourceConfig, layout: Layout) -> Dataset:
+def _load_evaluation_rows(source: SourceConfig, layout: RowLayout) -> Dataset:
     """Rewards need only prompts, so their rows need not be pairs or conversations."""
     try:
         return load_rows(source, layout)

@@ -70,7 +70,7 @@ class EvalConfig(SourceConfig):
         return self
 
 
-Source = TypeVar("Source", bound=SourceConfig)
+SourceT = TypeVar("SourceT", bound=SourceConfig)
 
 
 def training_sources(
@@ -131,7 +131,7 @@ def _settle_rewards(sets: list[EvalConfig]) -> None:
                 )
 
 
-def _inheriting(entry: Source, inherited: dict[str, Any]) -> Source:
+def _inheriting(entry: SourceT, inherited: dict[str, Any]) -> SourceT:
     """A copy of `entry` in which each key that is at its default has the inherited value."""
     if entry.environment or entry.agent:
         inherited = inherited | {"environment": None, "agent": None}
@@ -145,7 +145,7 @@ def _inheriting(entry: Source, inherited: dict[str, Any]) -> Source:
     return source
 
 
-def _named(sources: list[Source], section: str) -> list[Source]:
+def _named(sources: list[SourceT], section: str) -> list[SourceT]:
     for source in sources:
         source.name = source.name or PurePath(str(source.path).rpartition(":")[2]).name.partition(".")[0]
     names = [source.name for source in sources]

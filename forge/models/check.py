@@ -11,8 +11,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from forge.errors import ConfigError
 from forge.models import files, loading
 from forge.models.export import Original
-from forge.models.layout import Layout
-from forge.models.resolve import Source, check_base, locate, without_weights
+from forge.models.layout import FileLayout
+from forge.models.resolve import ModelSource, check_base, locate, without_weights
 from forge.util import hub
 from forge.util.logging import get_logger
 
@@ -58,7 +58,7 @@ def check_model(name: str, trust_remote_code: bool = False) -> None:
         warn(f"{source.name} names no end-of-sequence token, so samples will run to max_tokens.")
 
 
-def _on_hub(source: Source) -> dict[str, files.StoredTensor]:
+def _on_hub(source: ModelSource) -> dict[str, files.StoredTensor]:
     published = hub.published_tensors(source.name, revision=source.folder.name)
     return {
         key: files.StoredTensor(source.folder / files.WEIGHTS, t.dtype, tuple(t.shape))
@@ -92,7 +92,7 @@ def _check_causal(config: Any, name: str) -> None:
         raise ConfigError(f"{name} is a {architecture}. Use a causal language model, such as Llama or Qwen.")
 
 
-def _check_ties(layout: Layout, name: str) -> None:
+def _check_ties(layout: FileLayout, name: str) -> None:
     """transformers unties weights that the files give different values, and engines may not."""
     seen: dict[str, tuple[str, torch.Tensor]] = {}
     for link in layout.links:

@@ -18,7 +18,7 @@ from forge.errors import ConfigError
 from forge.models import files, loading, lora
 from forge.models.changes import BASE_FINGERPRINT, Changes, is_lora_matrix, read_tensor
 from forge.models.families import tower_weights
-from forge.models.layout import Layout, Link
+from forge.models.layout import FileLayout, Link
 from forge.util.hub import split_revision
 
 SHARD_BYTES = 2 << 30  # a shard is all that the writer holds in memory
@@ -42,7 +42,7 @@ class Original:
         skeleton = loading.load_skeleton(str(folder), trust_remote_code, torch.bfloat16)
         stored = stored or files.stored_tensors(folder)
         self._origin = next((tensor.file.parent for tensor in stored.values()), folder)
-        self.layout = Layout(skeleton, stored, str(self._origin))
+        self.layout = FileLayout(skeleton, stored, str(self._origin))
         self.tokenizer = loading.load_tokenizer(str(folder), trust_remote_code)
         config = loading.load_model_config(str(folder), trust_remote_code)
         self.stop_tokens = loading.eos_token_ids(str(folder), config, self.tokenizer)

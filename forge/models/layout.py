@@ -36,7 +36,7 @@ class Link:
     keys: list[str] = field(default_factory=list)
 
 
-class Layout:
+class FileLayout:
     def __init__(self, skeleton: Any, stored: dict[str, StoredTensor], origin: str) -> None:
         """Raises unless the stored tensors give every weight of `skeleton`, and can be made from them."""
         self.skeleton, self.stored, self._origin = skeleton, stored, origin

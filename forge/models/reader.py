@@ -9,7 +9,7 @@ from torch import Tensor
 
 from forge.models.changes import read_tensor
 from forge.models.files import stored_tensors
-from forge.models.layout import Layout
+from forge.models.layout import FileLayout
 from forge.models.loading import building, load_skeleton
 
 
@@ -18,7 +18,7 @@ class WeightReader:
         """`dtype` is what the model will compute in."""
         self.dtype, self._folder, self._trusted = dtype, folder, trust_remote_code
         skeleton = load_skeleton(folder, trust_remote_code, torch.bfloat16)
-        self._layout = layout = Layout(skeleton, stored_tensors(Path(folder)), folder)
+        self._layout = layout = FileLayout(skeleton, stored_tensors(Path(folder)), folder)
         self._links = {name: link for link in layout.links for name in link.names}
         self.fp32_weights = set() if dtype == torch.float32 else set(filter(self._stays_fp32, layout.weights))
         """The weights that must stay fp32 though the model computes in a lower dtype."""

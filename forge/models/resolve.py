@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """What a name stands for."""
 
     name: str
     """A Hub id or an absolute path. For a run, it is the path of its model or checkpoint."""
     folder: Path
     """For a Hub id, the weights may not be there yet."""
-    base: "Source | None" = None
+    base: "ModelSource | None" = None
     """The model that an adapter or a checkpoint changes."""
 
     @property
@@ -40,7 +40,7 @@ class Source:
         return self.base is not None and (self.folder / files.ADAPTER_CONFIG).exists()
 
     @property
-    def root(self) -> "Source":
+    def root(self) -> "ModelSource":
         """The whole model at the end of the chain of bases."""
         return self.base.root if self.base else self
 
@@ -64,7 +64,7 @@ def pin_model(name: str) -> str:
     return locate(name).name
 
 
-def locate(name: str, dependents: tuple[Path, ...] = ()) -> Source:
+def locate(name: str, dependents: tuple[Path, ...] = ()) -> ModelSource:
     """Follow a name to its files, and to those of its base. Only a Hub model's small files are downloaded."""
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -80,11 +80,12 @@ def locate(name: str, dependents: tuple[Path, ...] = ()) -> Source:
     revision = None
     if (folder / files.ADAPTER_CONFIG).exists():
         if any((folder / weights).exists() for weights in (files.WEIGHTS, files.INDEX)):
-            return Source(name, folder, Source(name, folder))  # as in transformers, it applies to these
+            # As in transformers, the adapter applies to these.
+            return ModelSource(name, folder, ModelSource(name, folder))
         adapter = files.read_json(folder / files.ADAPTER_CONFIG)
         bases, revision, trained_on = [adapter.get("base_model_name_or_path")], adapter.get("revision"), None
     elif (folder / files.CONFIG).exists():
-        return Source(name, folder)
+        return ModelSource(name, folder)
     else:
         record = checkpoint_folder.read_record(folder)
         bases = [record.base.get("model"), record.run.get("model_path"), record.run.get("model")]
@@ -93,7 +94,7 @@ def locate(name: str, dependents: tuple[Path, ...] = ()) -> Source:
     if revision not in (None, "", "main") and not Path(base).is_absolute() and not Path(base).exists():
         base = f"{base}@{revision}"
     try:
-        return Source(name, folder, locate(base, (*dependents, folder)))
+        return ModelSource(name, folder, locate(base, (*dependents, folder)))
     except ConfigError as error:
         raise ConfigError(f"{folder} needs the model that it was trained from. {error}") from None
 
@@ -104,7 +105,7 @@ def newest_checkpoint(run: Path) -> Path | None:
     return checkpoint.path if checkpoint else None
 
 
-def whole_model(source: Source, trust_remote_code: bool) -> Path:
+def whole_model(source: ModelSource, trust_remote_code: bool) -> Path:
     """A folder with all of the model's weights, and the files that go with them."""
     base = base_weights(source, trust_remote_code)
     if not source.base:
@@ -124,7 +125,7 @@ def whole_model(source: Source, trust_remote_code: bool) -> Path:
     return cached_folder("whole", identity(source.folder, without_weights(source), base), build)
 
 
-def base_weights(source: Source, trust_remote_code: bool) -> Path:
+def base_weights(source: ModelSource, trust_remote_code: bool) -> Path:
     """The folder whose weights the source's changes go into. For a whole model, that is its own."""
     if source.base and (source.is_adapter or checkpoint_folder.read_record(source.folder).base.get("lora")):
         return whole_model(source.base, trust_remote_code)
@@ -132,7 +133,7 @@ def base_weights(source: Source, trust_remote_code: bool) -> Path:
     return Path(download_model(root.name)) if root.is_on_hub else root.folder
 
 
-def without_weights(source: Source) -> Path:
+def without_weights(source: ModelSource) -> Path:
     """A folder with the model's config and tokenizer. An adapter's own tokenizer replaces its base's."""
     if not source.base:
         return source.folder
@@ -156,7 +157,7 @@ def without_weights(source: Source) -> Path:
     return cached_folder("small", identity(source.folder, base), build)
 
 
-def check_base(source: Source, changes: "Changes", base: Path) -> None:
+def check_base(source: ModelSource, changes: "Changes", base: Path) -> None:
     """Object to merging LoRA's matrices into other weights than they were trained on."""
     if changes.lora and changes.base_fingerprint not in (None, files.fingerprint(base)):
         assert source.base

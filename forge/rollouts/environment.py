@@ -20,7 +20,7 @@ from forge.errors import ConfigError, DataError
 from forge.observability.stopwatch import Stopwatch
 from forge.rollouts.calling import call, takes_services, with_services
 from forge.rollouts.config import EnvironmentConfig
-from forge.rollouts.policy import Generate, Policy, add_completion
+from forge.rollouts.policy import GenerateTurn, Policy, add_completion
 from forge.rollouts.sampler import Rollout
 from forge.rollouts.tools import ToolEnvironment
 from forge.types import Episode, Message, Row, Sample, Task
@@ -113,7 +113,7 @@ class MultiTurn(Rollout):
         task: Task,
         index: int,
         policy: Policy,
-        generate: Generate,
+        generate: GenerateTurn,
     ) -> None:
         renderer, ids = await self._reset(sample, environment, task.row, policy.watch)
         params, turns = policy.params, self.config.max_turns

@@ -18,7 +18,7 @@ from forge.util.logging import get_logger
 logger = get_logger(__name__)
 
 T = TypeVar("T")
-Generate = Callable[[list[int], int], Awaitable[list[Completion]]]
+GenerateTurn = Callable[[list[int], int], Awaitable[list[Completion]]]
 """Takes a prompt's ids and a seed."""
 
 _TRIES = 3
@@ -41,7 +41,7 @@ class Policy:
         self._waiting: dict[int, tuple[tuple[list[int], dict[str, Any]], asyncio.Future[Any]]] = {}
 
     @contextlib.asynccontextmanager
-    async def conversation(self, samples: int = 1) -> AsyncIterator[Generate]:
+    async def conversation(self, samples: int = 1) -> AsyncIterator[GenerateTurn]:
         """Calls to one replica, each of which gives a completion for each of so many samples."""
         place = next(self._order)
 

@@ -14,7 +14,7 @@ from forge.errors import ConfigError, DataError
 from forge.generation.config import SamplingParams
 from forge.rollouts.policy import add_completion, add_versions
 from forge.serving.model import Choice, Generate, Model
-from forge.serving.requests import ApiError, ChatRequest, Request
+from forge.serving.requests import ApiError, ApiRequest, ChatRequest
 from forge.types import Episode, Message, Sample
 
 _Key = tuple[str, str, str]
@@ -51,7 +51,7 @@ class Recorder(Model):
         self._counts: Counter[str] = Counter(turns=0)
         self._handlers: set[asyncio.Task[Any] | None] = set()
 
-    async def answer(self, request: Request, is_retry: bool = False) -> list[Choice]:
+    async def answer(self, request: ApiRequest, is_retry: bool = False) -> list[Choice]:
         if is_retry and (earlier := [choices for choices in self._answers if choices[0].request == request]):
             return earlier[-1]  # it was made, but never arrived
         self._handlers.add(handler := asyncio.current_task())
@@ -121,7 +121,7 @@ class Recorder(Model):
                 return completion.prompt_ids + completion.token_ids + rest
         return super()._text_ids(prompt)
 
-    def _seed(self, request: Request, ids: list[int]) -> int:
+    def _seed(self, request: ApiRequest, ids: list[int]) -> int:
         """An agent's own seed repeats a call within its sample, and must not make a group's samples alike."""
         prompt = hash(tuple(ids))
         self._draws[prompt] += 1

@@ -9,14 +9,14 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from forge.runtime.fork_server import ForkServer
-from forge.runtime.wire import Reply
+from forge.runtime.wire import PickledReply
 
 
 class Procs(ABC):
     """The processes of one mesh on one host."""
 
     @abstractmethod
-    def send(self, index: int, message: tuple[Any, ...]) -> asyncio.Future[Reply]:
+    def send(self, index: int, message: tuple[Any, ...]) -> asyncio.Future[PickledReply]:
         """Pass a message to one process's `Worker.handle`. The future fails only if the process does."""
 
     @abstractmethod

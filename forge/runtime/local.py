@@ -9,7 +9,7 @@ from typing import Any
 from forge.runtime.base import Host, Procs, Runtime
 from forge.runtime.loop import start_loop, submit
 from forge.runtime.network import Address
-from forge.runtime.wire import Reply
+from forge.runtime.wire import PickledReply
 from forge.runtime.worker import Worker
 
 _running: set["_Threads"] = set()
@@ -36,7 +36,7 @@ class _Threads(Procs):
         self._workers = [(_ThreadWorker(), start_loop(f"forge-rank-{rank}")) for rank in range(procs)]
         _running.add(self)
 
-    def send(self, index: int, message: tuple[Any, ...]) -> asyncio.Future[Reply]:
+    def send(self, index: int, message: tuple[Any, ...]) -> asyncio.Future[PickledReply]:
         worker, loop = self._workers[index]
         # Like a process, a rank doesn't see its caller's context variables, such as an open session.
         return contextvars.Context().run(submit, worker.handle(message), loop)

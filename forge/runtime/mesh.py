@@ -17,7 +17,7 @@ from forge.runtime.fork_server import ForkServer
 from forge.runtime.lifeline import Lifelines
 from forge.runtime.loop import in_background
 from forge.runtime.ranks import Place
-from forge.runtime.wire import END_OF_STREAM, Reply, broken_reason, unwrap
+from forge.runtime.wire import END_OF_STREAM, PickledReply, broken_reason, unwrap
 from forge.util import tasks
 from forge.util.logging import get_logger
 from forge.util.pickling import dumps
@@ -59,8 +59,8 @@ class _PendingCall:
 
     expected: int
     finished: asyncio.Future[None]
-    replies: dict[int, Reply] = field(default_factory=dict)
-    on_reply: Callable[[int, Reply], object] | None = None
+    replies: dict[int, PickledReply] = field(default_factory=dict)
+    on_reply: Callable[[int, PickledReply], object] | None = None
     waiter: asyncio.Future[None] | None = None
     overdue: bool = False
 
@@ -129,15 +129,15 @@ class Mesh:
         arguments: dict[int, bytes],
         serial: bool,
         timeout: float | None,
-        on_reply: Callable[[int, Reply], object] | None,
-    ) -> dict[int, Reply]:
+        on_reply: Callable[[int, PickledReply], object] | None,
+    ) -> dict[int, PickledReply]:
         """Call a method on the ranks that `arguments` names."""
         values = {rank: (name, pickled) for rank, pickled in arguments.items()}
         return await self._call("call", name, values, serial, timeout, on_reply)
 
     async def stream(
         self, name: str, arguments: dict[int, bytes], serial: bool, timeout: float | None
-    ) -> AsyncGenerator[dict[int, Reply], None]:
+    ) -> AsyncGenerator[dict[int, PickledReply], None]:
         """Run an async generator method. Each item is a call of its own, with its turn and its timeout."""
 
         async def close() -> None:
@@ -208,8 +208,8 @@ class Mesh:
         arguments: Mapping[int, tuple[Any, ...]],
         serial: bool,
         timeout: float | None,
-        on_reply: Callable[[int, Reply], object] | None = None,
-    ) -> dict[int, Reply]:
+        on_reply: Callable[[int, PickledReply], object] | None = None,
+    ) -> dict[int, PickledReply]:
         def cancel() -> None:
             # A cancellation would stop each rank at another point, so ranks that work in step finish instead.
             if not serial or len(arguments) == 1:
@@ -255,7 +255,7 @@ class Mesh:
             sent.add_done_callback(functools.partial(self._receive, call, rank))
         return call
 
-    def _receive(self, call: _PendingCall, rank: int, sent: asyncio.Future[Reply]) -> None:
+    def _receive(self, call: _PendingCall, rank: int, sent: asyncio.Future[PickledReply]) -> None:
         if sent.cancelled():
             return
         if error := sent.exception():
@@ -280,7 +280,7 @@ class Mesh:
         if call.waiter and not call.waiter.done():
             call.waiter.set_result(None)
 
-    async def _replies(self, call: _PendingCall) -> dict[int, Reply]:
+    async def _replies(self, call: _PendingCall) -> dict[int, PickledReply]:
         if not call.finished.done():
             call.waiter = call.finished.get_loop().create_future()  # cancelling it leaves the call running
             await call.waiter

@@ -18,7 +18,7 @@ from forge.runtime.base import Host, Procs, Runtime
 from forge.runtime.fork_server import ForkServer
 from forge.runtime.loop import in_background
 from forge.runtime.monarch_internals import next_message, reread_environment
-from forge.runtime.wire import Reply, failure
+from forge.runtime.wire import PickledReply, failure
 from forge.runtime.worker import Worker
 from forge.util.logging import get_logger
 
@@ -101,16 +101,16 @@ class WorkerMesh(Procs):
     def __init__(self, procs: ProcMesh) -> None:
         self._procs = procs
         _register_exit_handler()
-        self._port, self._replies = Channel[tuple[int, Reply] | None].open()
+        self._port, self._replies = Channel[tuple[int, PickledReply] | None].open()
         actors = procs.spawn("forge", _WorkerActor, self._port)
         self._endpoints = [actors.slice(procs=index).handle for index in range(procs.size())]
         self._tickets = itertools.count()
-        self._waiting: dict[int, asyncio.Future[Reply]] = {}
+        self._waiting: dict[int, asyncio.Future[PickledReply]] = {}
         self._death: BaseException | None = None
         self._reads: set[asyncio.Future[Any]] = set()
         self._watchdog = in_background(self._watch(actors), on_error=self._fail)
 
-    def send(self, index: int, message: tuple[Any, ...]) -> asyncio.Future[Reply]:
+    def send(self, index: int, message: tuple[Any, ...]) -> asyncio.Future[PickledReply]:
         ticket, reply = next(self._tickets), asyncio.get_running_loop().create_future()
         try:
             if self._death:

@@ -13,7 +13,7 @@ from forge.errors import ConfigError
 from forge.runtime import network
 from forge.runtime.base import Host, Procs, Runtime
 from forge.runtime.ray_head import RayHead
-from forge.runtime.wire import Reply
+from forge.runtime.wire import PickledReply
 from forge.runtime.worker import Worker
 from forge.util.tasks import timeout
 
@@ -136,7 +136,7 @@ class _Actors(Procs):
         )
         self._actors = [placed.remote() for _ in range(procs)]
 
-    def send(self, index: int, message: tuple[Any, ...]) -> asyncio.Future[Reply]:
+    def send(self, index: int, message: tuple[Any, ...]) -> asyncio.Future[PickledReply]:
         return asyncio.wrap_future(self._actors[index].handle.remote(message).future())
 
     async def stop(self) -> None:
@@ -154,7 +154,7 @@ class _RayWorker:
     def __init__(self) -> None:
         self._worker = Worker()
 
-    async def handle(self, message: tuple[Any, ...]) -> Reply:
+    async def handle(self, message: tuple[Any, ...]) -> PickledReply:
         return await self._worker.handle(message)
 
 

@@ -8,16 +8,16 @@ from typing import Any
 from forge.errors import ActorBrokenError, ForgeError, RemoteError
 from forge.util.pickling import dumps
 
-Reply = tuple[bool, bytes]
+PickledReply = tuple[bool, bytes]
 """Whether the call succeeded, and its pickled value or error."""
 
-END_OF_STREAM: Reply = True, dumps(())
+END_OF_STREAM: PickledReply = True, dumps(())
 """A generator's reply once it has no more items. An item comes in a tuple."""
 
 _BROKEN = b"broken:"  # no pickle begins like this
 
 
-def failure(error: BaseException) -> Reply:
+def failure(error: BaseException) -> PickledReply:
     """The reply for an error. It has only a class and text, because an exception may not survive pickling."""
     if isinstance(error, ActorBrokenError):
         return False, _BROKEN + str(error).encode()
@@ -28,12 +28,12 @@ def failure(error: BaseException) -> Reply:
     return False, dumps((kind, type(error).__name__, str(error), trace))
 
 
-def broken_reason(reply: Reply) -> str | None:
+def broken_reason(reply: PickledReply) -> str | None:
     """The message, if the call raised `ActorBrokenError`. Such a reply is not for `unwrap`."""
     return reply[1].removeprefix(_BROKEN).decode() if reply[1].startswith(_BROKEN) else None
 
 
-def unwrap(reply: Reply, where: str) -> Any:
+def unwrap(reply: PickledReply, where: str) -> Any:
     """The reply's value, or raise its error. `where` names the call and the process."""
     succeeded, body = reply
     if succeeded:

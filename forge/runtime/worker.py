@@ -18,7 +18,7 @@ from forge.runtime.base import visible_gpus
 from forge.runtime.guard import start_guard
 from forge.runtime.loop import Stream
 from forge.runtime.watchdog import Watchdog
-from forge.runtime.wire import Reply, failure
+from forge.runtime.wire import PickledReply, failure
 from forge.util.imports import without_gc
 from forge.util.pickling import dumps
 from forge.util.signals import ignore_stop_signals, survive_closed_output
@@ -42,7 +42,7 @@ class Worker:
         self._next = 0
         self._early: dict[int, asyncio.Event] = {}
 
-    async def handle(self, message: tuple[Any, ...]) -> Reply:
+    async def handle(self, message: tuple[Any, ...]) -> PickledReply:
         """Run `(number, method of this class, *arguments)`. Messages start in the order of their numbers."""
         number, operation, *arguments = message
         if number != self._next:  # not every runtime delivers in order

@@ -12,7 +12,7 @@ from forge.data.chat_template import ChatTemplate
 from forge.data.prompts import Renderer
 from forge.data.replies import Reply, ReplyParser, ToolCall
 from forge.generation.config import SamplingParams
-from forge.serving.requests import ApiError, ChatRequest, Request, TextRequest, readable_arguments
+from forge.serving.requests import ApiError, ApiRequest, ChatRequest, TextRequest, readable_arguments
 from forge.types import Completion
 
 Generate = Callable[[list[int], dict[str, Any]], Awaitable[list[Completion]]]
@@ -31,7 +31,7 @@ _RESERVED_VARIABLES = (
 class Choice:
     """One of a request's `n` answers."""
 
-    request: Request
+    request: ApiRequest
     prompt_text: str
     """The prompt as the chat template writes it."""
     params: SamplingParams
@@ -56,7 +56,7 @@ class Model:
         self.name, self.tokenizer = name, parser.renderer.tokenizer
         self._parser, self._context, self._defaults, self._generate = parser, context, defaults, generate
 
-    async def answer(self, request: Request, is_retry: bool = False) -> list[Choice]:
+    async def answer(self, request: ApiRequest, is_retry: bool = False) -> list[Choice]:
         """Sample a request's choices. Raises ApiError, ConfigError or DataError if it is at fault."""
         if isinstance(request, ChatRequest):
             return await self._chat(request)
@@ -112,11 +112,11 @@ class Model:
     def _text_ids(self, prompt: str) -> list[int] | None:
         return Renderer(self.tokenizer, chat_template=False).render_within(prompt, self._context)
 
-    def _seed(self, request: Request, ids: list[int]) -> int | None:
+    def _seed(self, request: ApiRequest, ids: list[int]) -> int | None:
         return request.seed
 
     async def _sample(
-        self, request: Request, ids: list[int] | None
+        self, request: ApiRequest, ids: list[int] | None
     ) -> tuple[SamplingParams, list[Completion]]:
         if ids is None or len(ids) >= self._context:
             message = (

@@ -61,7 +61,7 @@ class _StreamOptions(_Strict):
     include_obfuscation: bool | None = None
 
 
-class Request(_Strict):
+class ApiRequest(_Strict):
     """What both kinds of request share. None leaves a parameter to the server."""
 
     _SAMPLING: ClassVar = {"n", "max_tokens", "temperature", "top_p", "top_k", "stop", "seed"}
@@ -132,7 +132,7 @@ class Request(_Strict):
         return temperature if temperature >= 1e-5 else 0.0  # dividing by less overflows the logits
 
 
-class TextRequest(Request):
+class TextRequest(ApiRequest):
     prompt: str | list[int]
     logprobs: int | None = Field(None, ge=0, le=20)
 
@@ -152,7 +152,7 @@ class TextRequest(Request):
         return prompt
 
 
-class ChatRequest(Request):
+class ChatRequest(ApiRequest):
     messages: list[Message] = Field(min_length=1, max_length=4096)
     """In the form that chat templates expect."""
     max_completion_tokens: int | None = Field(None, ge=1)

@@ -15,7 +15,7 @@ from forge.errors import ConfigError, DataError, ReplicaDiedError, ServiceUnavai
 from forge.runtime.network import family_of
 from forge.serving import responses
 from forge.serving.model import Model
-from forge.serving.requests import ApiError, ChatRequest, Request, TextRequest
+from forge.serving.requests import ApiError, ApiRequest, ChatRequest, TextRequest
 from forge.util.logging import get_logger
 from forge.util.text import printable
 
@@ -117,7 +117,7 @@ class Server:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "forge"}
 
 
-async def _answer(http: web.Request, request: Request) -> web.StreamResponse:
+async def _answer(http: web.Request, request: ApiRequest) -> web.StreamResponse:
     model = http[_MODEL]
     is_retry = http.headers.get("X-Stainless-Retry-Count", "0") != "0"  # OpenAI's clients count their tries
     whole = responses.response(model, await model.answer(request, is_retry))

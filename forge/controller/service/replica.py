@@ -13,7 +13,7 @@ from forge.controller.placement import place
 from forge.errors import ReplicaDiedError, ServiceUnavailableError
 from forge.runtime.loop import in_background
 from forge.runtime.mesh import Blueprint, Mesh
-from forge.runtime.wire import Reply, unwrap
+from forge.runtime.wire import PickledReply, unwrap
 from forge.util.logging import get_logger
 from forge.util.tasks import timeout, to_the_end
 
@@ -41,7 +41,7 @@ class Answer:
     """A replica's replies to a call, still pickled, in the order in which they came."""
 
     source: str
-    replies: dict[int, Reply]
+    replies: dict[int, PickledReply]
 
     @property
     def succeeded(self) -> bool:

@@ -21,7 +21,7 @@ from forge.util.text import shorten
 
 
 @dataclass(frozen=True)
-class Call:
+class RewardCall:
     """One call of a reward: on one sample or, for a batch reward, on a group."""
 
     reward: str
@@ -79,7 +79,9 @@ class Reward:
             module=getattr(fn, "__module__", None),
         )
 
-    def __call__(self, call: Call, services: dict[str, Any]) -> list[Outcome] | Awaitable[list[Outcome]]:
+    def __call__(
+        self, call: RewardCall, services: dict[str, Any]
+    ) -> list[Outcome] | Awaitable[list[Outcome]]:
         """Give one outcome for each sample. Call it outside the event loop: a reward may start its own."""
         record = _Record(len(call.samples))
         samples = [sample | record.probe(sample) for sample in call.samples] if call.probe else call.samples
@@ -104,14 +106,14 @@ class Reward:
             if not self.traits.is_async:
                 signal.alarm(0)  # one that the reward left set would go off in the next call
 
-    async def _await(self, result: Awaitable[Any], call: Call, record: "_Record") -> list[Outcome]:
+    async def _await(self, result: Awaitable[Any], call: RewardCall, record: "_Record") -> list[Outcome]:
         try:
             _seed(call.seed)
             return self._outcomes(await result, call, record)
         except BaseException as error:  # a cancellation too: the reward may have raised it by itself
             return self._failure(error, call, record)
 
-    def _outcomes(self, result: Any, call: Call, record: "_Record") -> list[Outcome]:
+    def _outcomes(self, result: Any, call: RewardCall, record: "_Record") -> list[Outcome]:
         if record.read_as_messages:
             return [Outcome(error=READS_MESSAGES)] * len(call.samples)
         values = [result] * len(call.samples)
@@ -124,7 +126,7 @@ class Reward:
             for index, outcome in enumerate(map(Outcome.of, values))
         ]
 
-    def _failure(self, error: BaseException, call: Call, record: "_Record") -> list[Outcome]:
+    def _failure(self, error: BaseException, call: RewardCall, record: "_Record") -> list[Outcome]:
         message = READS_MESSAGES if record.read_as_messages else describe(error)
         if self.traits.is_trl and not call.chat and "string indices" in message:
             message += ". It gets text; if it was written for chat messages, set `chat: true`"

@@ -12,11 +12,11 @@ from typing import Any, Self
 
 from forge.data.columns import normalize
 from forge.data.messages import as_messages
-from forge.data.rewards.calling import Call, Traits
+from forge.data.rewards.calling import RewardCall, Traits
 from forge.data.rewards.config import BUILT_IN, RewardConfig
 from forge.data.rewards.outcome import READS_MESSAGES, RETURNED_NONE, Outcome
 from forge.data.rewards.signature import Values
-from forge.data.rewards.worker import CallFailedError, CallInterruptedError, Specs, Worker
+from forge.data.rewards.worker import CallFailedError, CallInterruptedError, RewardWorker, Specs
 from forge.errors import ConfigError, RewardError
 from forge.types import Row, Sample
 from forge.util.logging import get_logger
@@ -52,16 +52,16 @@ class RewardPool:
         self._is_open = False
 
     async def __aenter__(self) -> Self:
-        first = Worker(self._specs)
+        first = RewardWorker(self._specs)
         self._traits = await first.start() if self._specs else {}
         async_specs = {name: self._specs[name] for name, traits in self._traits.items() if traits.is_async}
         # A plain call has a worker to itself. Async calls share one that no plain call can block.
-        exclusive = [Worker(self._specs) for _ in range(self._size)]
-        self._spares = [Worker(async_specs) for _ in range(self._size)]
+        exclusive = [RewardWorker(self._specs) for _ in range(self._size)]
+        self._spares = [RewardWorker(async_specs) for _ in range(self._size)]
         (self._spares if async_specs == self._specs else exclusive)[-1] = first
         self._workers = exclusive + self._spares
-        self._exclusive: asyncio.LifoQueue[Worker] = asyncio.LifoQueue()
-        self._shared: asyncio.LifoQueue[Worker] = asyncio.LifoQueue()
+        self._exclusive: asyncio.LifoQueue[RewardWorker] = asyncio.LifoQueue()
+        self._shared: asyncio.LifoQueue[RewardWorker] = asyncio.LifoQueue()
         for worker in exclusive:
             self._exclusive.put_nowait(worker)
         self._share_another_worker()
@@ -123,7 +123,9 @@ class RewardPool:
         columns = min((c for c in self._datasets if row.columns.keys() <= {*c}), key=len, default=row.columns)
         values = [_values(row, sample) for sample in samples]
         calls = [
-            Call(name, values, row.columns, [*columns], step, max_steps, _seed(seed, step, row.index, name))
+            RewardCall(
+                name, values, row.columns, [*columns], step, max_steps, _seed(seed, step, row.index, name)
+            )
             for name in self.names
         ]
         outcomes = dict(zip(self.names, await together(self._run(call, row) for call in calls), strict=True))
@@ -166,7 +168,7 @@ class RewardPool:
             "; ".join(errors) or None,
         )
 
-    async def _run(self, call: Call, row: Row) -> list[Outcome]:
+    async def _run(self, call: RewardCall, row: Row) -> list[Outcome]:
         """Run one reward on a group: in one call if it takes batches, or else in one for each sample."""
         traits = self._traits[call.reward]
         if traits.is_batch:
@@ -177,7 +179,7 @@ class RewardPool:
         ]
         return [outcome for (outcome,) in await together(map(self._submit, calls))]
 
-    async def _gets_chat(self, call: Call, row: Row) -> bool:
+    async def _gets_chat(self, call: RewardCall, row: Row) -> bool:
         """Whether a TRL reward gets chat messages. No response has a say in that."""
         name, configured = call.reward, self._configs[call.reward].chat
         if configured is not None:
@@ -194,7 +196,7 @@ class RewardPool:
                 )
         return self._reads_messages[name]
 
-    async def _submit(self, call: Call) -> list[Outcome]:
+    async def _submit(self, call: RewardCall) -> list[Outcome]:
         """Make a call. If it has no result, every sample in it fails."""
         try:
             if self._traits[call.reward].is_async:
@@ -209,7 +211,7 @@ class RewardPool:
         except (CallFailedError, ConfigError) as error:
             return [Outcome(error=str(error))] * len(call.samples)
 
-    async def _call_worker(self, call: Call, idle: asyncio.LifoQueue[Worker]) -> list[Outcome]:
+    async def _call_worker(self, call: RewardCall, idle: asyncio.LifoQueue[RewardWorker]) -> list[Outcome]:
         worker = await idle.get()  # each call ahead of this one has a deadline
         is_shared, is_held, blocking = idle is self._shared, True, None
 

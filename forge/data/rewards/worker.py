@@ -22,7 +22,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from forge.data.rewards.calling import Call, Reward, Traits
+from forge.data.rewards.calling import Reward, RewardCall, Traits
 from forge.data.rewards.outcome import Outcome, describe
 from forge.errors import ConfigError
 from forge.util.imports import import_object
@@ -69,7 +69,7 @@ class _PendingRequest:
         return self.answered.is_set()
 
 
-class Worker:
+class RewardWorker:
     """The driver's handle on a worker process, which can be started again after it was lost."""
 
     def __init__(self, specs: Specs) -> None:
@@ -110,7 +110,9 @@ class Worker:
             await self._ask("services", services, _START_SECONDS)
             self._services = dict(services)
 
-    async def call(self, call: Call, seconds: float, on_waiting: Callable[[], None] | None) -> list[Outcome]:
+    async def call(
+        self, call: RewardCall, seconds: float, on_waiting: Callable[[], None] | None
+    ) -> list[Outcome]:
         """Run a call. `on_waiting` is called once it awaits something, and the worker can take another."""
         return [Outcome(*outcome) for outcome in await self._ask("call", call, seconds, on_waiting)]
 
@@ -277,7 +279,7 @@ class _Server:
                 return f"The reward '{name}' can't be loaded: {describe(error)}. Check its `fn` and `args`."
         return {name: reward.traits for name, reward in self._rewards.items()}
 
-    def _call(self, number: int, call: Call) -> None:
+    def _call(self, number: int, call: RewardCall) -> None:
         outcomes = self._rewards[call.reward](call, self._services)
         if not inspect.isawaitable(outcomes):
             return self._reply(number, "done", outcomes)

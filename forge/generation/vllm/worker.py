@@ -13,7 +13,7 @@ from forge.generation.adapter import MergedAdapter
 from forge.generation.protocol import Weights, is_sticky
 from forge.models.changes import read_tensor
 from forge.models.files import stored_tensors
-from forge.models.layout import Layout, Link
+from forge.models.layout import FileLayout, Link
 
 
 class WorkerExtension:
@@ -41,7 +41,7 @@ class StoredForm:
 
     def __init__(self, folder: str, skeleton: Any, device: torch.device) -> None:
         """Refuse a model that vLLM would load once, and then get wrong in an update without saying so."""
-        self._layout = layout = Layout(skeleton, stored_tensors(Path(folder)), folder)
+        self._layout = layout = FileLayout(skeleton, stored_tensors(Path(folder)), folder)
         if device.type == "cpu" and any(".experts." in name for name in layout.weights):
             # It packs them for its kernel only the first time.
             raise ConfigError(

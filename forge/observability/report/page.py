@@ -54,7 +54,7 @@ _MAX_TEXT = 4000
 _LOG_LINES = 200
 
 
-class Run:
+class RunReport:
     """What the page shows of one run's folder."""
 
     def __init__(self, folder: Path, name: str) -> None:
@@ -109,7 +109,8 @@ def write_report(run_folders: Sequence[str | os.PathLike[str]], out_path: str | 
         raise ConfigError("Name at least one run's folder.")
     names = [folder.resolve().name for folder in folders]
     runs = [
-        Run(f, name if names.count(name) == 1 else str(f)) for f, name in zip(folders, names, strict=True)
+        RunReport(f, name if names.count(name) == 1 else str(f))
+        for f, name in zip(folders, names, strict=True)
     ]
     metrics = sorted({metric for run in runs for metric in run.series})
     environment = jinja2.Environment(
@@ -139,13 +140,13 @@ def write_report(run_folders: Sequence[str | os.PathLike[str]], out_path: str | 
     return path
 
 
-def _chart(metric: str, runs: dict[int, Run], marked_step: int | None = None) -> charts.Chart:
+def _chart(metric: str, runs: dict[int, RunReport], marked_step: int | None = None) -> charts.Chart:
     """A metric's curve in each of these runs, which are given by their colours."""
     series = {colour: run.series[metric] for colour, run in runs.items() if metric in run.series}
     return charts.lay_out(_TITLES.get(metric, metric), metric, series, marked_step)
 
 
-def _differences(runs: list[Run]) -> dict[str, list[Any]]:
+def _differences(runs: list[RunReport]) -> dict[str, list[Any]]:
     """Each run's latest value of each setting in which they differ."""
     settings = [run.history.settings for run in runs]
     keys = dict.fromkeys(key for each in settings for key in each if key != "output_dir")

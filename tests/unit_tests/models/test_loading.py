@@ -8,7 +8,7 @@ import torch
 
 from forge.errors import ConfigError
 from forge.models.files import stored_tensors
-from forge.models.layout import Layout
+from forge.models.layout import FileLayout
 from forge.models.loading import load_model, load_skeleton, named_weights
 from forge.training.config import LoraConfig
 from forge.training.lora import Adapters
@@ -65,7 +65,7 @@ def test_a_cap_on_attention_scores_is_applied(tiny_model):
 def test_weights_turn_back_into_what_the_files_hold(tiny_model, family):
     """Fails if transformers changes the internal function that does this."""
     folder, reverted = tiny_model(family), {}
-    layout = Layout(load_skeleton(folder), stored_tensors(Path(folder)), folder)
+    layout = FileLayout(load_skeleton(folder), stored_tensors(Path(folder)), folder)
     weights = named_weights(load_model(folder, torch.float32))
     for link in layout.links:
         reverted |= layout.to_stored(link, {name: weights[name] for name in link.names})
