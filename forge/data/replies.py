@@ -133,9 +133,8 @@ class ReplyParser:
         return None
 
     def _parse(self, format: ReplyFormat, text: str, prompt_text: str, tools: Tools) -> Reply:
-        knows_reasoning = (
-            format.reasoning_marker in self._template.source
-        )  # if not, it is text like any other
+        # Reasoning that the template doesn't know is text like any other.
+        knows_reasoning = format.reasoning_marker in self._template.source
         if not tools and not knows_reasoning:
             return Reply(text)
         fields = {k: v for k, v in format.template["fields"].items() if tools or k != "tool_calls"}

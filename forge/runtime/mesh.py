@@ -300,9 +300,8 @@ class Mesh:
 
     def _on_death(self, rank: int) -> None:
         async def learn_why() -> None:
-            self._send(
-                "cancel", {rank: (None,)}
-            )  # any message fails, with the runtime's account of the death
+            # Any message fails, with the runtime's account of the death.
+            self._send("cancel", {rank: (None,)})
             await asyncio.wait([self.ended], timeout=_EXPLANATION_SECONDS)
             self.fail(f"died: {self._describe(rank)} ended")
 

@@ -34,9 +34,8 @@ class _Endpoint:
         send(self._endpoint, args, kwargs, port, selection="choose")
         try:
             result = await receiver.recv()
-        except (
-            ActorError
-        ):  # the actor's reply. After a cancellation one is yet to come, so the port is dropped.
+        except ActorError:
+            # This is the actor's reply. After a cancellation one is yet to come, so the port is dropped.
             _idle.append(channel)
             raise
         _idle.append(channel)
