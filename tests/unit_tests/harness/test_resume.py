@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from forge.errors import CheckpointError
+from forge.observability.records import FINDINGS, FORMAT, LOG
 from tests.processes import until
 from tests.trainers import assert_same_tensors
 
@@ -223,24 +224,24 @@ async def test_a_failed_write_keeps_the_last_good_checkpoint(project, capsys):
     project.assert_learnt()
 
 
-@pytest.mark.parametrize("run", ["run", "run_2"], ids=["format 1", "format 2"])
+@pytest.mark.parametrize("run", ["run", "run_2", "run_3"], ids=["format 1", "format 2", "format 3"])
 async def test_a_stored_run_resumes(project, monkeypatch, capsys, run):
     """The fixtures are never regenerated: every later release must open them as they are."""
     folder = shutil.copytree(STORED, project.folder / "stored")
     monkeypatch.chdir(folder)
     project.config, project.output = folder / run / "config.yaml", folder / run
     stored, weights = project.steps, project.weights()
-    moved = (
-        ["dataset.path=train.jsonl"] if run == "run_2" else []
-    )  # its config has the path where it was made
+    moved = ["dataset.path=train.jsonl"] * (run != "run")  # its config has the path where it was made
     await project.run(*moved)
     assert_same_tensors(project.weights(), weights, atol=0)
 
     steps = await project.run("steps=3", *moved)
     assert steps[:2] == stored and len(set(trained_rows(project))) == 12
-    assert run == "run_2" or "these settings change: steps from 2 to 3.\n" in "".join(capsys.readouterr())
+    assert moved or "these settings change: steps from 2 to 3.\n" in "".join(capsys.readouterr())
     expected = json.loads((folder / "next_step.json").read_text())
     assert project.weights()["model.norm.weight"].tolist() == pytest.approx(expected, abs=1e-5)
+    assert json.loads((project.output / "run.json").read_text())["format"] == FORMAT
+    assert "step 3/3" in (project.output / LOG).read_text() and (project.output / FINDINGS).exists()
 
 
 async def test_an_argument_that_is_added_or_removed_is_a_change(project, capsys):

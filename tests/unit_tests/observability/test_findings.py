@@ -47,8 +47,8 @@ def test_a_real_run_at_150_times_the_rate_blames_that_from_its_second_step_on():
     assert symptoms and all("may follow from [learning_rate]" in each.message for each in symptoms)
 
 
-@pytest.mark.parametrize("name", ["run", "run_2"])
-def test_folders_of_earlier_formats_are_read_with_their_settings(name, tmp_path):
+@pytest.mark.parametrize("name", ["run", "run_2", "run_3"])
+def test_folders_of_every_format_are_read_with_their_settings(name, tmp_path):
     folder = HERE.parent / "harness" / "stored_run" / name
     history = History.read(folder)
     assert history.settings["trainer.optimizer.lr"] == 0.01 and history.count("samples") == 64
