@@ -72,10 +72,10 @@ def verdict(history: History) -> tuple[str, list[Change]]:
 def evaluation_changes(history: History, first: Line | None = None) -> list[Change]:
     """From the first evaluation, or the one given, to the last: one change for each evaluation set."""
     lines = history.comparable
-    if not lines or (first := first or lines[0]) is (last := lines[-1]):
+    if not lines or (start := first or lines[0]) is (last := lines[-1]):
         return []
     names = history.evaluation_sets
-    changes = (_evaluation_change(history, first, last, name) for name in (names if names[1:] else [None]))
+    changes = (_evaluation_change(history, start, last, name) for name in (names if names[1:] else [None]))
     return [change for change in changes if change]
 
 
