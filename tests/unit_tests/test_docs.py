@@ -21,42 +21,50 @@ from pathlib import Path
 
 import openai
 import pytest
+import torch
 from omegaconf import OmegaConf
 
 from forge import cli
 from forge.cli import build_parser, main, parse_arguments, serve
 from forge.data.columns import ANSWER_FIELDS, PROMPT_FIELDS
 from forge.harness.config import RunConfig
+from forge.observability.records import read_metrics
 from forge.recipes.config import read_config
+from forge.runtime.cluster import check_launcher
+from tests import conftest
 from tests.references import PAGES
-from tests.surface import ROOT
+from tests.surface import ROOT, config_keys
 
 MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"(\w+=\S+ )*(forge|make|python|pip|pytest) ")
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SETTING = re.compile(r"([a-z_]+(?:\.\w+)*)(?:(?:=|: )(.+))?")
+REAL_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-8B"]
 SMALL = ["steps=2", "eval.limit=4", "prompts_per_step=2", "group_size=2"]
 # What matches is only validated, like benchmarks and the commands of make, pip and pytest.
 OUT_OF_REACH = re.compile(
     r"with_gpus|qwen3_\w+\.yaml"  # a GPU
-    r"|hosts|DISTRIBUTED_BACKEND=ray|^forge worker"  # a cluster
+    r"|hosts|RAY_ADDRESS|^forge worker"  # a cluster
     r"|Qwen/"  # a large model
     r"|--self-test"  # takes minutes; cli/test_self_test.py runs it
+    + r"|int8"
+    * (not torch.cpu.get_capabilities().get("avx2"))
 )
-
+ON_RAY = "DISTRIBUTED_BACKEND=ray forge "  # has a slow test of its own
 SLOW_PAGES = ["sft-to-serving.md"]
 
 
 class Reader:
-    """Follows a page in a folder that `forge init` has filled, where a tiny model has the real name."""
+    """Follows a page in a folder that `forge init` has filled, where a tiny model has the real names."""
 
     def __init__(self, model, monkeypatch, stack):
         self.monkeypatch, self.stack = monkeypatch, stack
         self.notebook = types.ModuleType("__main__")
         self.unused_files = set()
         main(["init"])
-        Path(REAL_MODEL).parent.mkdir()
-        Path(REAL_MODEL).symlink_to(model)
+        for name in REAL_MODELS:
+            Path(name).parent.mkdir()
+            Path(name).symlink_to(model)
         for folder in ("apps", "benchmarks", "tests"):
             Path(folder).symlink_to(ROOT / folder)
 
@@ -69,12 +77,14 @@ class Reader:
             getattr(self, language)(source)
         prose = BLOCK.sub("", text)
         assert "```" not in prose, "A block is indented, or isn't closed."
-        for span in re.findall(r"`([^`]+)`", prose):
+        for span in re.findall(r"`([^`]+)`", without_others_columns(prose)):
             if COMMAND.match(span):
                 self.mention(span)
             elif is_yaml(span) and (used := {name for name in self.unused_files if name in span}):
                 self.unused_files -= used
                 self.yaml(span)
+            elif setting := SETTING.fullmatch(span):
+                validate_setting(*setting.groups())
         assert not self.unused_files
 
     def python(self, source):
@@ -91,14 +101,25 @@ class Reader:
         if OmegaConf.is_list(example.get("dataset")):
             del base["dataset"]
         OmegaConf.save(OmegaConf.merge(base, example), "example.yaml")
-        read_config("example.yaml")
+        config = read_config("example.yaml")
+        arguments = ["--config", "example.yaml", f"output_dir=outputs/{hash(source)}"]
         if not OUT_OF_REACH.search(source):
-            assert self.forge(["run", "--config", "example.yaml", f"output_dir=outputs/{hash(source)}"]) == 0
+            assert self.forge(["run", *arguments]) == 0
+            return
+        with self.monkeypatch.context() as patch:
+            patch.setenv("DISTRIBUTED_BACKEND", "monarch")
+            assert not check_launcher(config.provisioner)
+        # controller/test_placement.py places it on its cluster. The rest is checked here, on this host.
+        arguments += ["provisioner=null"]
+        for name in config.meshes:
+            section = "actors" if name == "trainer" else "services"
+            arguments += [f"{section}.{name}.with_gpus=false", f"{section}.{name}.hosts=null"]
+        assert self.forge(["check", *arguments]) == 0
 
     def sh(self, source):
         for line in source.splitlines():
             program, *arguments = words_of(line)
-            if program == "forge" and not OUT_OF_REACH.search(line):
+            if program == "forge" and not (OUT_OF_REACH.search(line) or line.startswith(ON_RAY)):
                 assert self.forge(arguments) == 0
             elif program == "python" and arguments[0] == "-m" and arguments[1].startswith("apps."):
                 with self.monkeypatch.context() as patch:
@@ -110,10 +131,8 @@ class Reader:
 
     def text(self, source):
         """A drawing or a command's output is left alone, but nothing may hide among them."""
-        if COMMAND.match(source):
-            self.sh(source)
-        elif is_yaml(source):
-            self.yaml(source)
+        for line in source.splitlines():
+            assert not COMMAND.match(line) and not is_yaml(line), f"Mark this block sh or yaml: {line}"
 
     def mention(self, span):
         """A command in a sentence may have placeholders, or lack its arguments."""
@@ -168,6 +187,30 @@ def is_yaml(source):
     return source.partition(":")[0] in RunConfig.model_fields
 
 
+def without_others_columns(prose):
+    """A page without the table columns that hold another trainer's settings."""
+    lines, others = [], None
+    for line in prose.splitlines():
+        cells = line.split("|")
+        if not line.startswith("|"):
+            others = None
+        elif others is None:
+            others = {i for i, heading in enumerate(cells) if re.search("TRL|verl|torchforge", heading)}
+        lines.append("|".join(cell for i, cell in enumerate(cells) if i not in (others or ())))
+    return "\n".join(lines)
+
+
+def validate_setting(key, value):
+    """A dotted name that starts like a config key is one, and takes the value that a sentence gives it."""
+    section, *rest = key.split(".")
+    is_own = section == "recipe_args" or (section == "services" and not rest[1:])
+    if section not in RunConfig.model_fields or is_own or rest[-1:] in (["py"], ["yaml"]):
+        return
+    assert key in dict(config_keys()), key
+    if value:
+        read_config("config.yaml", [f"{key}={value}"])
+
+
 def validate(program, arguments):
     """Check a command's files, flags and settings without running it."""
     if program == "forge":
@@ -183,7 +226,12 @@ def validate(program, arguments):
         extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
         assert arguments[0] == "install" and set(re.findall(r"\[(\w+)\]", str(arguments[1:]))) <= set(extras)
     elif program == "pytest":
-        assert all(Path(word).exists() for word in arguments if "/" in word)
+        parser = argparse.ArgumentParser()
+        parser.add_argument("file", type=Path)
+        parser.add_argument("-k", default="")
+        conftest.pytest_addoption(types.SimpleNamespace(addoption=parser.add_argument))
+        args = parser.parse_args(arguments)
+        assert re.search(rf"def test\w*{args.k}", args.file.read_text()) and read_config(args.config)
     else:
         assert program == "python"
         validate_script(
@@ -222,6 +270,17 @@ def test_the_examples_run(page, tmp_path, monkeypatch, tiny_model):
         Reader(tiny_model(max_position_embeddings=1024), monkeypatch, stack).follow(page)
 
 
+@pytest.mark.slow
+def test_the_command_for_a_private_ray_cluster_runs(tmp_path, monkeypatch, tiny_model):
+    lines = [line for page in MANUAL for line in page.read_text().splitlines() if line.startswith(ON_RAY)]
+    monkeypatch.setenv("DISTRIBUTED_BACKEND", "ray")
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    [words] = map(words_of, lines)
+    settings = [*SMALL, f"model={tiny_model(max_position_embeddings=1024)}", f"output_dir={tmp_path}"]
+    subprocess.run([sys.executable, "-m", *words, *settings], cwd=ROOT, check=True)
+    assert read_metrics(tmp_path)[-1]["step"] == 2
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
@@ -239,6 +298,23 @@ def test_the_references_are_up_to_date():
     assert {path: path.read_text() for path in PAGES} == {path: page() for path, page in PAGES.items()}, (
         "Run make docs"
     )
+
+
+def source_of(package):
+    return "".join(path.read_text() for path in (ROOT / package).rglob("*.py"))
+
+
+def test_the_quoted_messages_exist():
+    quotes = re.findall(r'^\|[^|"]*"([^"]+)"', (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    source = source_of("forge")
+    assert quotes and not [quote for quote in quotes if quote not in source]
+
+
+def test_every_kind_of_finding_is_listed():
+    source = source_of("forge/observability/findings")
+    kinds = set(re.findall(r'(?:Finding\([^,]+,|kind, fix =) "(\w+)"', source))
+    table = (ROOT / "docs/monitoring.md").read_text().partition("| Kind |")[2].partition("\n\n")[0]
+    assert kinds == set(re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]*", table, re.MULTILINE))))
 
 
 def test_the_recognised_columns_are_listed_in_order():

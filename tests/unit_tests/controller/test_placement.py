@@ -86,7 +86,8 @@ def on_gpus(**meshes):
 
 
 def published_configs():
-    for path in sorted((ROOT / "apps").rglob("*.yaml")):
+    folders = ("apps", "forge", "tests/integration_tests/fixtures")  # the manual links to all three
+    for path in sorted(path for folder in folders for path in (ROOT / folder).rglob("*.yaml")):
         yield pytest.param(path.read_text(), id=str(path.relative_to(ROOT)))
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
         for index, block in enumerate(re.findall(r"^```yaml\n(.*?)^```", page.read_text(), re.M | re.S)):
