@@ -301,11 +301,7 @@ def _check_models(config: RunConfig) -> None:
     for key, (name, size) in splits.items():
         check_tensor_parallel(load_model_config(resolve_model(name, weights=False), models[name]), size, key)
     if engine != "vllm" and sampled.quantization:
-        from forge.generation.pytorch.decoder import fits_decoder
+        from forge.generation.pytorch.decoder import check_quantization
 
         model = load_model_config(resolve_model(sampled.model, weights=False), sampled.trust_remote_code)
-        if not fits_decoder(model, sampled.tensor_parallel_size):
-            raise ConfigError(
-                f"policy.engine_args.quantization: there is no int8 for {sampled.model}, only for Llama, "
-                "Qwen2 and Qwen3 with full attention. Remove it."
-            )
+        check_quantization(model, sampled, "policy.engine_args")

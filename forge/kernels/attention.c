@@ -14,7 +14,7 @@ typedef floats heads[GROUP][PARTS];  // the query heads that share a key-value h
 
 void rotate_and_store(real *qkv, const real *query_norm, const real *key_norm, const floats *cos,
                       const floats *sin, real *cache, const i64 *slots, i64 rows, double eps) {
-#pragma omp parallel for if (rows > 64)
+#pragma omp parallel for if (rows > 16)
     for (i64 row = 0; row < rows; row++) {
         for (int head = 0; head < HEADS + KV_HEADS; head++) {
             real *channels = qkv + row * QKV_WIDTH + head * CHANNELS;

@@ -41,10 +41,13 @@ def call(kernel: Any, *arguments: Any) -> None:
     """Call a kernel on ints, floats, None and contiguous tensors, of the types and sizes that it reads."""
     if not kernel.argtypes:
         kernel.argtypes = [ctypes.c_double if isinstance(a, float) else ctypes.c_void_p for a in arguments]
-    kernel(*[a if a is None or type(a) in (int, float) else _address(a) for a in arguments])
+    kernel(*[a if type(a) in (int, float) else address(a) for a in arguments])
 
 
-def _address(tensor: Tensor) -> int:
+def address(tensor: Tensor | None) -> int:
+    """Where a contiguous tensor lies, or a null pointer."""
+    if tensor is None:
+        return 0
     if type(tensor) not in _ORDINARY or not tensor.is_contiguous():
         raise TypeError(f"A kernel can't read a {type(tensor).__name__} with strides {tensor.stride()}.")
     return tensor.data_ptr()
@@ -57,7 +60,7 @@ def _library(compiler: str, name: str, **constants: int) -> ctypes.CDLL | None:
     if "-march=" not in compiler:
         command.append("-march=native")
     # The processor is part of the name: machines of a cluster may share a home folder.
-    texts = [file.read_text() for file in (source, _FOLDER / "vectors.h")]
+    texts = [file.read_text() for file in sorted(_FOLDER.glob("*.[ch]"))]  # they include each other
     fingerprint = repr((command, texts, sorted(torch.cpu.get_capabilities().items())))
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "forge")

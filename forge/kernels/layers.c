@@ -8,7 +8,7 @@ INLINE float inverse_rms(floats squares, i64 width, float eps) { return 1 / sqrt
 
 // Add x to the residual, and normalise the sum.
 void add_norm(real *out, float *residual, const real *x, const real *weight, i64 rows, i64 width, double eps) {
-#pragma omp parallel for if (rows > 64)
+#pragma omp parallel for if (rows > 16)
     for (i64 at = 0; at < rows * width; at += width) {
         floats squares = {0};
         ACROSS {

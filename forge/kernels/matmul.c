@@ -10,6 +10,7 @@
 #define WIDE (LANES == 16 ? 8 : 4)  // outputs in a tile
 #define BLOCK 64                    // values of x that share an int8 scale
 #define SLAB_BYTES (256 << 10)
+#define AHEAD_BYTES (16 << 10)      // how far ahead weights are fetched; at half of it, memory waits
 
 typedef uint64_t steps __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint64_t step __attribute__((aligned(1), may_alias));
@@ -150,7 +151,7 @@ static void multiply(real *out, const real *x, const stored *weight, const float
             pack(panels[row / ROWS], row % ROWS, x + (row < rows ? row : 0) * width, width);
 #pragma omp for schedule(guided, 2) nowait
         for (i64 n = 0; n < outputs; n += WIDE) {
-            const char *ahead = (const char *)(weight + (n + WIDE) * width);
+            const char *ahead = (const char *)(weight + n * width) + AHEAD_BYTES;
             for (i64 i = 0; i < tiles; i++, ahead += pace * length) {
                 i64 first = i * count / tiles, tall = (i + 1) * count / tiles - first, row = first * ROWS;
 #define TILE(tall) \

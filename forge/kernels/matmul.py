@@ -1,13 +1,15 @@
 """Linear layers for sampling, on `matmul.c`. They have no gradient."""
 
+import ctypes
 import functools
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from forge.errors import ConfigError
-from forge.kernels.build import call, is_plain, library
+from forge.kernels.build import address, call, is_plain, library
 
 _INT8_BLOCK = 64
 
@@ -17,24 +19,25 @@ class Linear:
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight, self._bias = weight, bias
-        self._outputs, self._width = weight.shape
+        self.shape = self._outputs, self._width = weight.shape
+        self._stored = weight
+        self._scales: Tensor | None = None
         fits = is_plain(weight) and weight.is_contiguous() and self._outputs % 8 == self._width % 4 == 0
         self._kernels: Any = _kernels(weight.dtype, int8=False) if fits else None
+        self.max_rows = _max_rows(weight.dtype) if self._kernels else 0
 
     def __call__(self, x: Tensor) -> Tensor:
-        suits = (
-            self._kernels
-            and type(x) is Tensor
-            and (x.dtype, x.shape[-1]) == (self._weight.dtype, self._width)
-        )
-        if suits and 0 < x.numel() <= self._width * _max_rows(x.dtype):
-            return self._multiply(x, self._weight, None)
-        return torch.nn.functional.linear(x, self._weight, self._bias)
-
-    def _multiply(self, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
-        out, rows = x.new_empty(*x.shape[:-1], self._outputs), x.numel() // self._width
-        call(self._kernels.linear, out, x.contiguous(), weight, scales, rows, self._outputs, self._width)
+        suits = type(x) is Tensor and (x.dtype, x.shape[-1]) == (self._weight.dtype, self._width)
+        if not (suits and 0 < (rows := x.numel() // self._width) <= self.max_rows):
+            return torch.nn.functional.linear(x, self._weight, self._bias)
+        out = x.new_empty(*x.shape[:-1], self._outputs)
+        call(self._kernels.linear, out, x.contiguous(), self._stored, self._scales, rows, *self.shape)
         return out if self._bias is None else out.add_(self._bias)
+
+    def fields(self) -> list[int]:
+        """This layer as the `Linear` of `decoder.c`."""
+        kernel = ctypes.cast(self._kernels.linear, ctypes.c_void_p).value or 0
+        return [kernel, *map(address, (self._stored, self._scales, self._bias)), *self.shape]
 
 
 class Int8Linear(Linear):
@@ -47,7 +50,8 @@ class Int8Linear(Linear):
             raise ConfigError(
                 "engine_args.quantization: int8 needs a CPU with AVX2, and a C compiler. Remove it."
             )
-        self._bytes = torch.empty_like(weight, dtype=torch.uint8)
+        self.max_rows = sys.maxsize
+        self._stored = torch.empty_like(weight, dtype=torch.uint8)
         self._scales = torch.empty(len(weight), dtype=torch.float32)
         self.quantize()
 
@@ -58,10 +62,7 @@ class Int8Linear(Linear):
 
     def quantize(self) -> None:
         """Take up the weight's current values."""
-        call(self._kernels.quantize, self._bytes, self._scales, self._weight, self._outputs, self._width)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._multiply(x, self._bytes, self._scales)
+        call(self._kernels.quantize, self._stored, self._scales, self._weight, *self.shape)
 
 
 def _kernels(dtype: torch.dtype, int8: bool) -> Any:

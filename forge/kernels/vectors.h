@@ -1,6 +1,8 @@
 // Registers of the widest size that this processor has. Values are stored as `real`, which is bf16 if BF16
 // is 1 and otherwise fp32, and are computed in fp32.
 
+#pragma once
+
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>

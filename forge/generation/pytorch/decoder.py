@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from forge.errors import ConfigError
 from forge.generation.config import EngineArgs
 from forge.generation.protocol import Weights
 from forge.generation.pytorch.cache import KVCache, SlotRunner
 from forge.generation.pytorch.native import best_ops
+from forge.kernels.decoder import Layer, LayerLoop
 from forge.kernels.matmul import Int8Linear, Linear
 from forge.models.attention import AncestorMask, attend
 from forge.models.loading import named_weights
@@ -25,17 +26,6 @@ _SPLIT = {"q_proj": 0, "k_proj": 0, "v_proj": 0, "gate_proj": 0, "up_proj": 0, "
 Attention = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-@dataclass
-class _Layer:
-    attention_norm: torch.Tensor
-    qkv: Linear
-    head_norms: tuple[torch.Tensor, torch.Tensor] | None
-    out: Linear
-    mlp_norm: torch.Tensor
-    gate_up: Linear
-    down: Linear
-
-
 def fits_decoder(config: Any, ranks: int) -> bool:
     """Whether `Decoder` computes this model: its family, with full attention and fixed rotary frequencies."""
     return (
@@ -45,6 +35,14 @@ def fits_decoder(config: Any, ranks: int) -> bool:
         and config.rope_parameters["rope_type"] in ("default", "linear", "llama3", "yarn")
         and config.num_key_value_heads % ranks == config.intermediate_size % ranks == 0
     )
+
+
+def check_quantization(config: Any, args: EngineArgs, section: str) -> None:
+    if args.quantization and not fits_decoder(config, args.tensor_parallel_size):
+        raise ConfigError(
+            f"{section}.quantization: there is no int8 for {args.model}, only for Llama, Qwen2 and Qwen3 "
+            "with full attention. Remove it."
+        )
 
 
 class Decoder(SlotRunner):
@@ -69,6 +67,7 @@ class Decoder(SlotRunner):
         self._kv_heads = config.num_key_value_heads // self._ranks
         channels = model.model.layers[0].self_attn.head_dim
         self._ops = best_ops(self._heads, self._kv_heads, channels, config.rms_norm_eps, model.dtype, device)
+        self._loop = LayerLoop(self._layers, self._heads, self._kv_heads, channels, config.rms_norm_eps)
         shapes = [(self._kv_heads, channels)] * len(self._layers)
         self._cache = KVCache(shapes, model.lm_head.weight, args.kv_cache_memory_bytes)
 
@@ -90,40 +89,59 @@ class Decoder(SlotRunner):
             query, key, value = heads.split([self._heads, self._kv_heads, self._kv_heads], 1)
             return attend(query, key, value, mask).flatten(1).contiguous()
 
-        hidden = self._forward(tree.tokens, self._tensor(tree.positions), slots, attention)
-        return self._head(hidden[last])
+        x, residual, cos, sin = self._embed(tree.tokens, self._tensor(tree.positions))
+        x = self._run_layers(x, residual, cos, sin, slots, attention)
+        return self._logits(x[last], residual[last])
 
     def _decode(self, tokens: list[int], contexts: list[np.ndarray], slots: torch.Tensor) -> torch.Tensor:
         table, lengths = self._table(contexts)
-        attention = functools.partial(self._ops.attend, table=table, lengths=lengths)
-        return self._head(self._forward(tokens, lengths - 1, slots, attention))
+        x, residual, cos, sin = self._embed(tokens, lengths - 1)
+        if self._ranks == 1 and len(tokens) <= self._loop.max_rows:
+            self._loop(x, residual, cos, sin, self._cache.layers, slots, table, lengths)
+        else:
+            attention = functools.partial(self._ops.attend, table=table, lengths=lengths)
+            x = self._run_layers(x, residual, cos, sin, slots, attention)
+        return self._logits(x, residual)
 
-    def _forward(
-        self, tokens: list[int], positions: torch.Tensor, slots: torch.Tensor, attention: Attention
-    ) -> torch.Tensor:
-        ops, model = self._ops, self.model.model
-        x = model.embed_tokens(self._tensor(tokens))
+    def _embed(self, tokens: list[int], positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The tokens' embeddings, an empty residual, and the cosines and sines of their positions."""
+        x = self.model.model.embed_tokens(self._tensor(tokens))
         residual = torch.zeros_like(x, dtype=torch.float32)
-        cos, sin = (wave[0] for wave in model.rotary_emb(residual, positions[None]))
+        return x, residual, *(wave[0] for wave in self.model.model.rotary_emb(residual, positions[None]))
+
+    def _run_layers(
+        self,
+        x: torch.Tensor,
+        residual: torch.Tensor,
+        cos: torch.Tensor,
+        sin: torch.Tensor,
+        slots: torch.Tensor,
+        attention: Attention,
+    ) -> torch.Tensor:
+        """Return what the last layer adds to the residual. `decoder.c` is the same loop."""
+        ops = self._ops
         for layer, cache in zip(self._layers, self._cache.layers, strict=True):
             qkv = layer.qkv(ops.add_norm(residual, x, layer.attention_norm))
             ops.rotate_and_store(qkv, layer.head_norms, cos, sin, cache, slots)
             x = self._sum_over_ranks(layer.out(attention(qkv, cache)))
             gate_up = layer.gate_up(ops.add_norm(residual, x, layer.mlp_norm))
             x = self._sum_over_ranks(layer.down(ops.swiglu(gate_up)))
-        return ops.add_norm(residual, x, model.norm.weight)
+        return x
+
+    def _logits(self, x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+        return self._head(self._ops.add_norm(residual, x, self.model.model.norm.weight))
 
     def _sum_over_ranks(self, x: torch.Tensor) -> torch.Tensor:
         if self._process_group:
             dist.all_reduce(x, group=self._process_group)
         return x
 
-    def _fuse_layer(self, layer: Any) -> _Layer:
+    def _fuse_layer(self, layer: Any) -> Layer:
         attention, mlp = layer.self_attn, layer.mlp
         head_norms = (
             (attention.q_norm.weight, attention.k_norm.weight) if hasattr(attention, "q_norm") else None
         )
-        return _Layer(
+        return Layer(
             attention_norm=layer.input_layernorm.weight,
             qkv=self._fuse(attention.q_proj, attention.k_proj, attention.v_proj),
             head_norms=head_norms,

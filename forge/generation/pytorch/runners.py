@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from forge.errors import ConfigError
 from forge.generation.config import EngineArgs
-from forge.generation.pytorch.decoder import Decoder, fits_decoder
+from forge.generation.pytorch.decoder import Decoder, check_quantization, fits_decoder
 from forge.generation.pytorch.general import GeneralRunner
 from forge.generation.pytorch.interface import InterfaceRunner, only_attends
 from forge.generation.pytorch.native import use_native_linear
@@ -26,12 +25,10 @@ logger = get_logger(__name__)
 def load_runner(folder: str, args: EngineArgs, device: torch.device, process_group: Any = None) -> Runner:
     """Load this rank's part of a model. The ranks of `process_group` must all call this together."""
     dtype, trusted = compute_dtype(args.dtype, device), args.trust_remote_code
-    if fits_decoder(load_model_config(folder, trusted), args.tensor_parallel_size):
+    config = load_model_config(folder, trusted)
+    check_quantization(config, args, "engine_args")
+    if fits_decoder(config, args.tensor_parallel_size):
         return Decoder(load_model(folder, dtype, trusted), args, device, process_group)
-    if args.quantization:
-        raise ConfigError(
-            "engine_args.quantization: there is int8 only for Llama, Qwen2 and Qwen3. Remove it."
-        )
 
     reader = WeightReader(folder, trusted, dtype) if process_group else None
     model = reader.empty_model() if reader else load_model(folder, dtype, trusted)

@@ -147,7 +147,7 @@ def test_int8_stays_close_and_follows_an_update(tiny_model):
         with pytest.raises(AssertionError):
             assert_sampled_from(reference_model(folder), completions)
         runner.load(SimpleNamespace(tensor=named_weights(load_model(second, torch.float32)).__getitem__))
-    with pytest.raises(ConfigError, match="int8 only for Llama"):
+    with pytest.raises(ConfigError, match=r"no int8 for .*only for Llama"):
         scheduler_for(tiny_model("olmo3"), quantization="int8")
 
 

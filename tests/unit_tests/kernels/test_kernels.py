@@ -11,7 +11,8 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from forge.errors import ConfigError
-from forge.generation.config import SamplingParams
+from forge.generation.config import EngineArgs, SamplingParams
+from forge.generation.pytorch.runners import load_runner
 from forge.generation.pytorch.sampler import draw
 from forge.kernels import matmul
 from forge.kernels.attention import SlotAttention
@@ -212,3 +213,22 @@ def test_layers_are_fused_by_what_they_compute(tiny_model, family, norms):
         layers,
     )
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])  # with biases, and with norms on the heads
+@torch.no_grad()
+def test_the_layer_loop(tiny_model, dtype, family):
+    shape = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 6, "head_dim": 32}
+    folder, rng = tiny_model(family, **shape), random.Random(0)
+    runner = load_runner(folder, EngineArgs(model=folder, dtype=str(dtype).removeprefix("torch.")), CPU)
+    if not (max_rows := runner._loop.max_rows):
+        assert dtype == torch.bfloat16
+        pytest.skip("this processor has no bf16")
+    for rows in (1, 7, 17, 35):
+        prompts = [[rng.randrange(260) for _ in range(rng.randint(1, 40))] for _ in range(rows)]
+        _, contexts = runner.prefill(prompts, [])
+        results = []
+        for runner._loop.max_rows in (max_rows, 0):
+            _, longer = runner.decode(contexts, list(range(rows)), [])
+            results.append(runner.decode(longer, [5] * rows, contexts)[0])
+        assert torch.equal(*results)
