@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 _CPU_CHUNK, _GPU_CHUNK = 1 << 21, 1 << 26  # in logits; a CPU's should stay in its cache
+_KEPT_BYTES = 1 << 26  # a CPU keeps this much of the first chunks, so the backward pass needn't redo them
 _MIN_LOGIT = -1e9  # some models rule tokens out with -inf, which would make the entropy NaN
 
 
@@ -27,10 +28,16 @@ class Head(NamedTuple):
 
     def logits(self, hidden: Tensor, tokens: slice = slice(None)) -> Tensor:
         """The logits of some tokens, as a new fp32 tensor."""
+        return self.finish(self.product(hidden, tokens))
+
+    def product(self, hidden: Tensor, tokens: slice) -> Tensor:
         if self.weight is None:
-            return hidden[:, tokens].float().clamp(min=_MIN_LOGIT)
+            return hidden[:, tokens].clamp(min=_MIN_LOGIT)
         bias = None if self.bias is None else self.bias[tokens]
-        logits = torch.nn.functional.linear(hidden, self.weight[tokens], bias).float()
+        return torch.nn.functional.linear(hidden, self.weight[tokens], bias)
+
+    def finish(self, product: Tensor) -> Tensor:
+        logits = product.to(torch.float32, copy=True)
         if self.softcap:
             return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
@@ -105,8 +112,12 @@ class _HeadLogprobs(torch.autograd.Function):
         picked = torch.empty_like(targets.tokens, dtype=torch.float32)
         # For each row so far: the largest logit and, with x = logit - peak, the sums of e^x and of x e^x.
         peak, total, weighted = (picked.new_full((len(hidden), 1), x) for x in (-1e30, 0.0, 0.0))
+        ctx.kept, room = [], _KEPT_BYTES if hidden.is_cpu and any(ctx.needs_input_grad) else 0
         for tokens, inside, places in targets.chunks():
-            logits = head.logits(hidden, tokens)
+            product = head.product(hidden, tokens)
+            if (room := room - product.nbytes) >= 0:
+                ctx.kept.append(product)
+            logits = head.finish(product)
             logits = logits if divisors is None else logits.div_(divisors)
             picked[inside] = logits[places]
             previous, peak = peak, peak.maximum(logits.amax(1, keepdim=True))
@@ -133,7 +144,7 @@ class _HeadLogprobs(torch.autograd.Function):
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for tokens, inside, places in targets.chunks():
-            logits = head.logits(hidden, tokens)
+            logits = head.finish(ctx.kept.pop(0)) if ctx.kept else head.logits(hidden, tokens)
             flattening = 1 - (logits / softcap).square_() if softcap else None
             logprobs = (logits if divisors is None else logits.div_(divisors)).sub_(lse)
             # By the logits, a log-probability's derivative is one-hot - p, and the entropy's -p (log p + H).

@@ -55,6 +55,8 @@ class Decoder(SlotRunner):
         for name, parameter in model.named_parameters():
             if (dim := _split_dim(name, parameter)) is not None:
                 parameter.data = parameter.data.chunk(self._ranks, dim)[self._rank]
+            else:  # or it would keep the model's whole file mapped
+                parameter.data = parameter.data.to(device, copy=True)
         self._is_int8 = bool(args.quantization)
         self._quantized: list[Int8Linear] = []
         self._layers = [self._fuse_layer(layer) for layer in model.model.layers]

@@ -19,6 +19,7 @@ from tests.tiny import save_tiny_model
 )
 def test_the_chunked_head_equals_whole_logits(monkeypatch, has_weight, has_bias, scale, softcap):
     monkeypatch.setattr(head, "_CPU_CHUNK", 1)
+    monkeypatch.setattr(head, "_KEPT_BYTES", 20_000)  # one chunk of the three
     torch.manual_seed(0)
     hidden = torch.randn(9, 16 if has_weight else 700, requires_grad=True)
     weight = torch.randn(700, 16, requires_grad=True) if has_weight else None
