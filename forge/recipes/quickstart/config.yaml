@@ -3,9 +3,9 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: outputs/arithmetic
 seed: 0
-steps: 20
-prompts_per_step: 8
-group_size: 8
+steps: 40
+prompts_per_step: 16
+group_size: 4
 max_policy_age: 1
 weight_sync: true
 dataset: {path: train.jsonl}
@@ -14,10 +14,11 @@ rewards: [{fn: math, weight: 1.0}]
 policy:
   engine: auto
   engine_args: {model: "${model}", tensor_parallel_size: 1}
-  sampling_params: {max_tokens: 16, temperature: 1.0}
+  sampling_params: {max_tokens: 16, temperature: 0.8}
 trainer:
   model: ${model}
   optimizer: {lr: 2.0e-5}
+  lr_scheduler: {name: linear, min_ratio: 0.1}
   checkpoint: {enable: true, folder: "${output_dir}/checkpoints", interval: 10}
   use_dcp: false
 services:
