@@ -37,6 +37,7 @@ VARIABLES = """\
 | `FORGE_LOGGING_LEVEL` | `DEBUG`, `INFO` (the default), `WARNING` or `ERROR`. `DEBUG` adds device memory. |
 | `CUDA_VISIBLE_DEVICES` | The GPUs that Forge may hand out. |
 | `CC` | The C compiler for the CPU kernels. Without one, Forge uses plain torch. |
+| `XDG_CACHE_HOME` | The compiled kernels are kept in its folder `forge`; by default in `~/.cache/forge`. |
 """
 API_PAGE = """\
 # API reference
@@ -125,7 +126,10 @@ def api_page():
     ]
     rows = []
     for name, parser in commands().items():
-        words = [f"{' '.join([*a.option_strings, a.metavar or a.dest.upper()])}" for a in parser._actions[1:]]
+        words = [
+            " ".join(a.option_strings + [a.metavar or a.dest.upper()] * (a.nargs != 0))
+            for a in parser._actions[1:]
+        ]
         rows.append([f"`forge {name}`", " ".join(f"`{word}`" for word in words), prose(parser.description)])
     return "\n".join([*lines, "\n## Commands\n", table(["Command", "Arguments", "What it does"], rows)])
 
