@@ -3,7 +3,7 @@ model: outputs/calculator/sft
 output_dir: outputs/calculator/rl
 steps: 8
 dataset: {path: "problems.py:stories"}
-eval: {fraction: 0.2, every: 8, limit: 16}
+eval: {fraction: 0.2, every: 8, limit: 48}
 agent: {fn: "agent.py:solve"}
 rewards: [exact]
 policy:
