@@ -18,7 +18,7 @@ policy:
 trainer:
   model: ${model}
   optimizer: {lr: 2.0e-5}
-  lr_scheduler: {name: linear, min_ratio: 0.1}
+  lr_scheduler: {name: linear, total_steps: "${steps}", min_ratio: 0.1}
   checkpoint: {enable: true, folder: "${output_dir}/checkpoints", interval: 10}
   use_dcp: false
 services:
