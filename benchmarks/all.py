@@ -1,4 +1,4 @@
-"""Every benchmark beside its peer, one after another: `make bench [ARGS="--gsm8k train.jsonl"]`."""
+"""The benchmarks that have a peer and need no GPU or root: `make bench [ARGS="--gsm8k train.jsonl"]`."""
 
 import argparse
 import subprocess
