@@ -5,7 +5,7 @@
 shm       real actors, every value changed: the default carrier on one host, taking turns with plain copies
 carriers  the same for more replicas, the other carriers, the stream, and torchstore tensor by tensor
 size      the same tensors and ten times as many, through shared memory in one process
-deltas    the bytes that readers fetch over real steps of the quickstart
+deltas    the bytes that readers fetch over real steps on the quickstart's rows
 """
 
 import asyncio
