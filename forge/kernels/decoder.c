@@ -1,4 +1,4 @@
-// A decode step's layers in one call. On a few rows, Python between the kernels would take a third of the time.
+// A decode step's layers in one call. On a few rows, Python between the kernels would take a fifth of the time.
 
 #include "attention.c"
 #include "layers.c"
